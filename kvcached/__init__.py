@@ -1,0 +1,1 @@
+"""Elastic KV-cache memory: several models share one GPU."""
