@@ -76,6 +76,8 @@ class TorchCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "kvcached.cpu_platform.worker.TorchCpuWorker"
         parallel.enable_dbo = False
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
 
@@ -90,7 +92,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        # A GPU's default of 16 tokens, where CpuPlatform would pick 128.
+        # A GPU's default, where CpuPlatform would pick 128.
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
@@ -106,8 +108,8 @@ class TorchCpuPlatform(CpuPlatform):
         for name, entries, limit in (
             ("allowed_token_ids", params.allowed_token_ids, limits.MAX_NUM_ALLOWED_TOKEN_IDS),
             ("logit_bias", params.logit_bias, limits.MAX_NUM_LOGIT_BIAS_TOKENS),
-            # The model's own end token joins the list after this check.
-            ("stop_token_ids", stop_ids, limits.MAX_NUM_STOP_TOKEN_IDS - 1),
+            # The model's own few end tokens join the list after this check.
+            ("stop_token_ids", stop_ids, limits.MAX_NUM_STOP_TOKEN_IDS - 8),
         ):
             if len(entries or ()) > limit:
                 raise VLLMValidationError(

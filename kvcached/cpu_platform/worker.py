@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from kvcached.cpu_platform.kernels import install_kernels
+from kvcached.cpu_platform.linear import speed_up_linear
 from kvcached.cpu_platform.platform import compute_threads
 
 logger = init_logger(f"vllm.{__name__}")
@@ -21,6 +22,7 @@ class TorchCpuWorker(CPUWorker):
         install_kernels()
         torch.set_num_threads(compute_threads())
         super().__init__(*args, **kwargs)
+        speed_up_linear(self.model_config.dtype)
 
     def determine_available_memory(self) -> int:
         cache = self.cache_config

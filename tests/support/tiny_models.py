@@ -30,7 +30,7 @@ _KINDS = {
             **_GEMMA,
             "num_hidden_layers": 4,
             "layer_types": [_SLIDING, _FULL] * 2,
-            "attn_logit_softcapping": 5.0,
+            "attn_logit_softcapping": 10.0,
         },
     ),
     "gemma3": (
@@ -80,7 +80,11 @@ def tiny_model(kind: str, folder: Path) -> Path:
         for name, weight in model.named_parameters():
             if "embed_tokens" in name:
                 # Small, so that what attention gathers outweighs the current token.
-                weight.normal_(std=0.05)
+                weight.normal_(std=0.01)
+            elif name == "model.norm.weight" and config.tie_word_embeddings:
+                weight.fill_(15.0)  # Makes up for the small embeddings in the logits.
+            elif "q_norm" in name:
+                weight.fill_(2.0)
             elif "sinks" in name:
                 weight.normal_(mean=2.0)
             elif weight.ndim > 1:
