@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import psutil
 import torch
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
+from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from kvcached.cpu_platform.kernels import install_kernels
@@ -32,7 +32,7 @@ class TorchCpuWorker(CPUWorker):
         if self.compilation_config.mode != CompilationMode.NONE:
             self.model_runner.warming_up_model()
         wanted = max(DEFAULT_KV_BYTES, self._longest_request_bytes())
-        size: int = min(wanted, psutil.virtual_memory().available // 2)
+        size: int = min(wanted, get_memory_node_info().available_memory // 2)
         logger.info("The KV cache may take %d MiB; --kv-cache-memory-bytes sets it.", size >> 20)
         return size
 
