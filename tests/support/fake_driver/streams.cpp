@@ -57,6 +57,12 @@ void finish_work(Call& call, Selector selected) {
 #pragma GCC visibility push(default)
 extern "C" {
 
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int current = 0;
+  std::swap(current, *mode);
+  return kSuccess;
+}
+
 int cuCtxSynchronize() {
   ENTER(kContext);
   process->kernels_queued = false;

@@ -1,0 +1,1 @@
+"""Reservations, geometry and chunks: memory within one process."""

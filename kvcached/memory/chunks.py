@@ -1,0 +1,57 @@
+"""Where chunks begin and end."""
+
+from bisect import bisect_left, bisect_right
+
+FOOTPRINT_PER_CHUNK = 10
+"""A chunk is at most this fraction of what is in use or asked for."""
+CAPACITY_PER_CHUNK = 80
+"""Nor more than this fraction of the capacity, since a chunk can only be given up whole."""
+
+
+class Chunks:
+    """A stack of chunks that covers the block ids below `end`.
+
+    A driver call costs about the same whatever its size, so chunks grow with the footprint.
+    """
+
+    def __init__(self, smallest: int, capacity: int) -> None:
+        self.smallest = smallest
+        self._largest = max(smallest, capacity // CAPACITY_PER_CHUNK)
+        self._ends = [smallest]
+
+    @property
+    def end(self) -> int:
+        return self._ends[-1]
+
+    def step(self, footprint: int) -> int:
+        """Blocks in one chunk, for a tenant that uses or asks for `footprint` blocks."""
+        blocks = min(footprint // FOOTPRINT_PER_CHUNK, self._largest)
+        return max(1, blocks // self.smallest) * self.smallest
+
+    def whole(self, blocks: int) -> int:
+        """Round up to whole smallest chunks."""
+        return blocks + -blocks % self.smallest
+
+    def push(self, end: int, *, contended: bool) -> list[int]:
+        """Add chunks up to `end`, and return their ends.
+
+        Under contention they taper off, so that a small part of the top can be given back cheaply.
+        """
+        step, first = self.step(end), len(self._ends)
+        while (left := end - self.end) > 0:
+            size = min(step, self.whole(left // 2)) if contended else step
+            # A remainder too small for a chunk of its own joins this one.
+            self._ends.append(end if left - size < self.smallest else self.end + size)
+        return self._ends[first:]
+
+    def pop(self, end: int) -> None:
+        """Drop the chunks that reach past `end`, except the first."""
+        del self._ends[max(1, bisect_right(self._ends, end)) :]
+
+    def at_most(self, blocks: int) -> int:
+        """The highest chunk end up to `blocks`, or else the first."""
+        return self._ends[max(0, bisect_right(self._ends, blocks) - 1)]
+
+    def at_least(self, blocks: int) -> int:
+        """The lowest chunk end from `blocks` on, or else the last."""
+        return self._ends[min(len(self._ends) - 1, bisect_left(self._ends, blocks))]
