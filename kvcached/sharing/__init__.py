@@ -1,0 +1,1 @@
+"""The ledger, and the policy by which tenants share a device."""

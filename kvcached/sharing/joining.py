@@ -1,0 +1,101 @@
+"""Entering the ledger under a name of one's own."""
+
+import os
+import random
+import time
+import uuid
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+from kvcached.errors import LedgerError, SettingError
+from kvcached.memory.device import Device
+from kvcached.settings import Settings
+from kvcached.sharing import explain, policy
+from kvcached.sharing.folder import Folder
+from kvcached.sharing.ledger import Entry, Reader, Snapshot
+from kvcached.sharing.row import OtherFormat, Row
+from kvcached.sizes import format_size
+
+
+def first_row(device: Device, settings: Settings, default_name: str, engine: str) -> Row:
+    total = device.total_bytes
+    return Row(
+        id=uuid.uuid4().hex,
+        device=device.key,
+        name=settings.name or default_name,
+        engine=engine,
+        pid=os.getpid(),
+        beat=time.time(),
+        device_bytes=total,
+        ceiling=int(total * settings.utilization),
+        budget=None if settings.budget is None else settings.budget.of(total),
+        floor=settings.floor.of(total),
+        limit=None if settings.limit is None else settings.limit.of(total),
+        weight=settings.weight,
+    )
+
+
+def objection(row: Row, neighbours: list[Row], outsiders: int = 0) -> str:
+    """Why the settings in `row` cannot hold beside `neighbours`, or else nothing."""
+    if row.limit is not None and row.limit < row.guaranteed:
+        what = "floor" if row.floor > row.base else "smallest size"
+        return (
+            f"the limit of {row.name} ({format_size(row.limit)}) is below its {what} "
+            f"({format_size(row.guaranteed)})."
+        )
+    rows = [row, *neighbours]
+    # A start-up's allowance is soon given back, so only what it has resident counts.
+    settled = [replace(r, fixed=0) if r.state == "starting" else r for r in rows]
+    return explain.floors_that_do_not_fit(rows, policy.device_room(settled, outsiders))
+
+
+def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:
+    """Publish `row`. If another tenant has its name, fail or else add a number to it."""
+    try:
+        entry = Entry(folder, replace(row, name=""))
+        try:
+            with closing(Reader(folder, skip=row)) as reader:
+                row = _take_name(entry, reader, row, exact_name)
+                _check_welcome(row, reader.read())
+        except BaseException:
+            entry.remove()
+            raise
+    except OSError as error:
+        raise LedgerError(
+            f"Cannot join the ledger in {folder.path}: {error.strerror or error}. "
+            "Put that right, or choose another folder with KVCACHED_DIR."
+        ) from None
+    return entry, row
+
+
+def _take_name(entry: Entry, reader: Reader, row: Row, exact: bool) -> Row:
+    def taken() -> dict[str, Row]:
+        return {other.name: other for other in reader.read().rows if other.engine != row.engine}
+
+    while True:
+        names = taken()
+        if exact and row.name in names:
+            raise SettingError(
+                f"The name {row.name!r} is in use by pid {names[row.name].pid}. "
+                "Give each tenant its own (KVCACHED_IPC_NAME)."
+            )
+        numbered = (f"{row.name}-{n}" if n > 1 else row.name for n in count(1))
+        named = replace(row, name=next(name for name in numbered if name not in names))
+        entry.publish(named)
+        if named.name not in taken():
+            return named
+        # Another newcomer chose it at the same moment.
+        entry.publish(replace(row, name=""))
+        time.sleep(random.uniform(0, 0.02))
+
+
+def _check_welcome(row: Row, snapshot: Snapshot) -> None:
+    for path, error in snapshot.unreadable.items():
+        if isinstance(error, OtherFormat | PermissionError) and path.name.startswith(row.device):
+            raise LedgerError(
+                f"Cannot read {path}, which a running tenant holds: {error}. Tenants that share "
+                "a device need the same version of kvcached and access to each other's files."
+            )
+    if reason := objection(row, [other for other in snapshot.rows if other.device == row.device]):
+        raise SettingError(f"Cannot start {row.name}: {reason}")

@@ -1,0 +1,311 @@
+"""One process's membership of one device's ledger, kept up by a thread of its own."""
+
+import json
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvcached.errors import LedgerError, OutOfMemory, SettingError
+from kvcached.memory.device import Device
+from kvcached.settings import Settings
+from kvcached.sharing import explain, joining, policy
+from kvcached.sharing.folder import Folder
+from kvcached.sharing.ledger import Reader, Snapshot, ring
+from kvcached.sharing.outsiders import Outsiders
+from kvcached.sharing.row import Row
+from kvcached.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+TICK = 0.2
+"""Seconds between looks at the ledger when nobody rings."""
+QUARANTINE = 2.5 * TICK
+"""Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
+came, the other tenants have put their rows back by then."""
+_ANSWERS_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the policy makes of a member's latest wishes, in KV bytes."""
+
+    held: int = 0
+    target: int = 0
+    wish_denied: bool = False
+    demand_denied: bool = False
+    reach: int = 0
+    """The most it could get now, if every neighbour gave up all it can."""
+    bound: int = 0
+    """The same if only settings stood in the way: no waiting gets it more."""
+    usable: int = 0
+    """What its own limit and the budget allow."""
+    command: int = 0
+    """The number of the last command that this verdict reflects."""
+    trim: int = 0
+    """The number of the last command that asked for the cache to be dropped."""
+
+
+class Member:
+    """Callers state wishes and read verdicts. They never wait on the ledger unless they ask to.
+
+    `before` and `after` run on the member's thread, around each look at the ledger.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        settings: Settings,
+        default_name: str,
+        engine: str,
+        before: Callable[[], None] = lambda: None,
+        after: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.device = device
+        self.verdict = Verdict()
+        self.can_ask_device = False
+        """Set it once asking how much is free no longer costs the process a context."""
+        self._timeout = settings.wait_timeout
+        self._folder = Folder.of(settings.folder)
+        row = joining.first_row(device, settings, default_name, engine)
+        self._entry, self._row = joining.join(self._folder, row, exact_name=bool(settings.name))
+        self._reader = Reader(self._folder, device.key, skip=row)
+        self._published = self._row
+        self._snapshot = Snapshot()
+        self._outsiders = Outsiders()
+        self._claims_from = time.monotonic() + QUARANTINE
+        self._mapped = self._commands = self._trim = 0
+        self._trouble = ""
+        self._before, self._after = before, after
+        self._changed = threading.Condition()
+        self._closed = False
+        self.wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._thread = threading.Thread(target=self._run, name="kvcached-ledger", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    @property
+    def row(self) -> Row:
+        return self._row
+
+    def update(self, **fields: Any) -> None:
+        """Change the row, and have it published soon."""
+        with self._changed:
+            old, self._row = self._row, replace(self._row, **fields)
+            if (
+                self._row != old
+                and not self._closed
+                and self._thread is not threading.current_thread()
+            ):
+                os.eventfd_write(self.wakeup, 1)
+
+    def cover(self, size: int) -> bool:
+        """Keep at least `size` KV bytes claimed. False, and no change, if they are not held."""
+        with self._changed:
+            if size > self._row.held:
+                return False
+            self._mapped = size
+            return True
+
+    def claim_base(self, size: int) -> None:
+        """Wait until `size` KV bytes are held for good."""
+        self.check(base=size)
+        self.update(base=size)
+        self._wait(lambda: self.cover(max(size, self._mapped)), f"{format_size(size)} of KV cache")
+
+    def claim_fixed(self, size: int) -> None:
+        """Wait until exactly `size` fixed bytes are held."""
+        self.update(fixed_wanted=size, since=time.time())
+        try:
+            what = f"{format_size(size)} for its weights and activations"
+            self._wait(lambda: self._row.fixed == size, what)
+        except BaseException:
+            self.update(fixed_wanted=self._row.fixed)
+            raise
+
+    def check(self, **fields: Any) -> None:
+        """Raise SettingError if the row could not hold with these changes."""
+        row = replace(self._row, **fields)
+        if reason := joining.objection(row, self._snapshot.rows, self._outsiders.lasting):
+            raise SettingError(f"Cannot start {row.name}: {reason}")
+
+    def await_verdict(self) -> None:
+        """Wait for a verdict on the row as it is now."""
+        with self._changed:
+            # One look may be under way already, with the old row.
+            for _ in range(2):
+                seen = self.verdict
+                os.eventfd_write(self.wakeup, 1)
+                self._wait(lambda seen=seen: self.verdict is not seen, "the ledger")  # type: ignore[misc]
+
+    def unclaimed(self) -> int:
+        """Bytes of the device that nobody holds or uses."""
+        self.await_verdict()
+        return max(0, self._unclaimed(self._row, for_kv=False))
+
+    def holders(self) -> str:
+        text = explain.holders(self._row, self._snapshot, self._outsiders.lasting, time.time())
+        return f"{text} {self._trouble}".rstrip()
+
+    def close(self) -> None:
+        """Leave the ledger. Whatever is still mapped then counts as an outsider's."""
+        with self._changed:
+            if self._closed or self._row.pid != os.getpid():
+                return
+            self._closed = True
+            os.eventfd_write(self.wakeup, 1)
+            self._changed.notify_all()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._entry.remove()
+        for row in self._snapshot.rows:
+            ring(self._folder, row)
+        self._reader.close()
+        os.close(self.wakeup)
+
+    def _wait(self, granted: Callable[[], bool], what: str) -> None:
+        with self._changed:
+            timeout = self._timeout + max(0.0, self._claims_from - time.monotonic())
+            if not self._changed.wait_for(lambda: self._closed or granted(), timeout):
+                raise OutOfMemory(
+                    f"{self._row.name} waited {self._timeout:g} s for {what}. {self.holders()}"
+                )
+            if self._closed:
+                raise LedgerError(f"{self._row.name} has left the ledger.")
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                self._before()
+                self._look()
+                self._trouble = ""
+            except Exception as error:
+                # The tenant keeps serving from what it holds, and the next look may succeed.
+                trouble = f"The ledger cannot be updated: {error}"
+                if trouble != self._trouble:
+                    logger.warning(trouble)
+                self._trouble = trouble
+            self._after()
+            poller = select.poll()
+            poller.register(self.wakeup, select.POLLIN)
+            poller.register(self._entry.bell, select.POLLIN)
+            poller.poll(TICK * 1000)
+
+    def _look(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.wakeup)
+        for message in self._entry.bell.answer():
+            self._obey(message)
+        now = time.time()
+        # Before anything that can fail, so that the neighbours know we are still there.
+        row = replace(self._row, beat=now)
+        try:
+            self._entry.repair(row)
+            self._read(row)
+        except Exception:
+            self._entry.publish(row)
+            raise
+        neighbours = self._snapshot.rows
+        plan = policy.plan([row, *neighbours], self._outsiders.lasting, now)
+        target = plan.targets[row.id]
+        fixed, held = self._claim(row, plan)
+        with self._changed:
+            # What was covered while we looked stays claimed.
+            held = max(held, self._mapped)
+            outsiders = self._outsiders.lasting if self.can_ask_device else None
+            self._row = replace(self._row, fixed=fixed, held=held, outsiders=outsiders)
+            row = replace(row, fixed=fixed, held=held, outsiders=outsiders)
+            self._entry.publish(row)
+            self.verdict = self._judge(row, target, plan.pool)
+            self._changed.notify_all()
+        if row != self._published:
+            self._published = row
+            self._ring_those_concerned(row, plan)
+
+    def _read(self, row: Row) -> None:
+        self._snapshot = self._reader.read()
+        if self.can_ask_device:
+            total, free = self.device.total_bytes, self.device.free_bytes()
+            self._outsiders.measure([row, *self._snapshot.rows], total, free, time.monotonic())
+        else:
+            self._outsiders.adopt(self._snapshot.rows)
+
+    def _claim(self, row: Row, plan: policy.Plan) -> tuple[int, int]:
+        """The fixed and KV bytes to hold from now on."""
+        goal = min(plan.targets[row.id], max(row.wanted, row.base))
+        fixed, held = min(row.fixed, row.fixed_wanted), min(row.held, goal)
+        claim = row
+        if row.id in plan.admitted:
+            claim = replace(row, fixed=row.fixed_wanted)
+            if self._unclaimed(claim, for_kv=False) < 0:
+                return fixed, held
+        elif goal > row.held and time.monotonic() >= self._claims_from:
+            claim = replace(row, held=min(goal, row.held + self._unclaimed(row)))
+        if claim.fixed <= row.fixed and claim.held <= row.held:
+            return fixed, held
+        self._entry.publish(claim)
+        try:
+            self._read(row)
+        except Exception:
+            self._entry.publish(row)
+            raise
+        if self._unclaimed(claim, for_kv=claim.held > row.held) < 0:
+            return fixed, held
+        return min(claim.fixed, row.fixed_wanted), min(claim.held, goal)
+
+    def _unclaimed(self, row: Row, *, for_kv: bool = True) -> int:
+        if self._snapshot.unreadable:
+            return -1
+        rows = [row, *self._snapshot.rows]
+        room = policy.device_room(rows, self._outsiders.at_most)
+        return int(min(room, policy.budget(rows)) if for_kv else room) - sum(r.held for r in rows)
+
+    def _judge(self, row: Row, target: int, pool: int) -> Verdict:
+        rows = [row, *self._snapshot.rows]
+        return Verdict(
+            held=row.held,
+            target=target,
+            wish_denied=target < row.wanted,
+            demand_denied=target < row.demand,
+            reach=policy.within_reach(row, rows, pool),
+            bound=policy.within_reach(row, rows, policy.budget(rows)),
+            usable=policy.within_reach(row, [], policy.budget(rows)),
+            command=self._commands,
+            trim=self._trim,
+        )
+
+    def _ring_those_concerned(self, row: Row, plan: policy.Plan) -> None:
+        something_free = self._unclaimed(row, for_kv=False) > 0
+        for other in self._snapshot.rows:
+            target = plan.targets.get(other.id, other.held)
+            can_grow = something_free and (target > other.held or other.id in plan.admitted)
+            if target < other.held or can_grow:
+                ring(self._folder, other)
+
+    def _obey(self, message: bytes) -> None:
+        try:
+            command = json.loads(message)
+            command_id, trim = str(command["id"]), bool(command["trim"])
+            changes = {key: command["set"][key] for key in _SETTABLE if key in command["set"]}
+        except (ValueError, KeyError, TypeError):
+            return
+        if any(command_id == answer[0] for answer in self._row.answers):
+            return
+        error = ""
+        if changes:
+            changed = replace(self._row, **changes)
+            error = joining.objection(changed, self._snapshot.rows, self._outsiders.lasting)
+        self._commands += 1
+        if trim:
+            self._trim = self._commands
+        answers = (*self._row.answers, (command_id, self._commands, error[:300]))
+        self.update(answers=answers[-_ANSWERS_KEPT:], **({} if error else changes))
+
+
+_SETTABLE = ("floor", "limit", "weight")

@@ -1,0 +1,159 @@
+"""Who gets a device's memory. Pure functions of the ledger's rows.
+
+Every tenant works out the same targets from the same rows. One that holds more than its target
+gives the excess back, and one that holds less claims what has become free. Nobody gives orders.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kvcached.sharing.row import Row
+
+STOPPED_AFTER = 3.0
+"""Seconds of silence after which a tenant is no longer expected to give anything back."""
+COLDER_BY = 1.5
+COLDER_SECONDS = 1.0
+"""How much colder a neighbour's cache must be before it pays for ours. Without this margin, two
+busy tenants would pass the same memory to and fro."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: dict[str, int]
+    """KV bytes by row id."""
+    admitted: frozenset[str]
+    """Rows whose wish for more fixed bytes the targets make room for."""
+    pool: int
+    """KV bytes for all tenants together."""
+
+
+def is_stopped(row: Row, now: float) -> bool:
+    return now - row.beat > STOPPED_AFTER
+
+
+def budget(rows: Sequence[Row]) -> float:
+    return min((row.budget for row in rows if row.budget is not None), default=math.inf)
+
+
+def device_room(rows: Sequence[Row], outsiders: int) -> int:
+    """What the device has for KV caches, after outsiders and all fixed bytes."""
+    fixed = sum(max(row.fixed, row.fixed_resident) for row in rows)
+    return min(row.ceiling for row in rows) - outsiders - fixed
+
+
+def within_reach(row: Row, rows: Sequence[Row], pool: float) -> int:
+    """The most that `row` could use for requests if its neighbours gave up all they can."""
+    others = sum(other.guaranteed for other in rows if other.id != row.id)
+    return _capped(row, int(min(pool - others, row.ceiling)))
+
+
+def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
+    """Floors first, then live demand by turn and by weight, then cache from hottest to coldest."""
+    rows = sorted(
+        (_frozen(row) if is_stopped(row, now) else row for row in rows),
+        key=lambda row: (row.since, row.id),
+    )
+    room, admitted = _admit_fixed(rows, device_room(rows, outsiders))
+    pool = int(min(room, budget(rows)))
+    targets = _share_live(rows, pool)
+    _share_cache(rows, targets, pool - sum(targets.values()), now)
+    return Plan(targets, admitted, pool)
+
+
+def _frozen(row: Row) -> Row:
+    held = row.held
+    return replace(row, fixed_wanted=0, base=held, need=0, demand=held, wanted=held, cache=())
+
+
+def _capped(row: Row, size: int) -> int:
+    for bound in (row.limit, row.capacity):
+        if bound is not None:
+            size = min(size, bound)
+    return max(size, row.base)
+
+
+def _admit_fixed(rows: Sequence[Row], room: int) -> tuple[int, frozenset[str]]:
+    """Let tenants start or wake, as long as every request that is under way can still finish."""
+    kept = sum(row.guaranteed for row in rows)
+    kept += max(0, *(row.need - row.guaranteed for row in rows))
+    admitted = set()
+    for row in rows:
+        extra = row.fixed_wanted - max(row.fixed, row.fixed_resident)
+        if row.fixed_wanted > row.fixed and (extra <= 0 or room - extra >= kept):
+            room -= max(extra, 0)
+            admitted.add(row.id)
+    return room, frozenset(admitted)
+
+
+def _share_live(rows: Sequence[Row], pool: int) -> dict[str, int]:
+    # Unused floors are set aside too: they may be lent as cache, but not to running requests.
+    shares = _fill(rows, {r.id: r.base for r in rows}, {r.id: r.floor for r in rows}, pool)
+    left = pool - sum(shares.values())
+    for row in rows:
+        # A request larger than its tenant's share runs when its turn comes.
+        if 0 < (extra := _capped(row, row.need) - shares[row.id]) <= left:
+            shares[row.id] += extra
+            left -= extra
+    shares = _fill(rows, shares, {row.id: _capped(row, row.demand) for row in rows}, pool)
+    return {row.id: min(shares[row.id], _capped(row, row.wanted)) for row in rows}
+
+
+def _fill(
+    rows: Sequence[Row], low: dict[str, int], high: dict[str, int], pool: int
+) -> dict[str, int]:
+    """Raise each row from `low` towards `high`, to one level per unit of weight."""
+    open_rows = [row for row in rows if high[row.id] > low[row.id]]
+    corners = [(low[row.id] / row.weight, row.weight) for row in open_rows]
+    corners += [(high[row.id] / row.weight, -row.weight) for row in open_rows]
+    left = pool - sum(low.values())
+    if left <= 0 or left >= sum(high[row.id] - low[row.id] for row in open_rows):
+        return low | {row.id: high[row.id] for row in open_rows if left > 0}
+    level = rising = poured = 0.0
+    for corner, weight in sorted(corners):
+        if poured + rising * (corner - level) >= left:
+            level += (left - poured) / rising
+            break
+        poured += rising * (corner - level)
+        level, rising = corner, rising + weight
+    shares = dict(low)
+    for row in open_rows:
+        # Bounded by what is left, since the level is only as exact as a float.
+        extra = min(max(0, min(int(level * row.weight), high[row.id]) - low[row.id]), left)
+        shares[row.id] += extra
+        left -= extra
+    return shares
+
+
+def _share_cache(rows: Sequence[Row], targets: dict[str, int], left: int, now: float) -> None:
+    # A tenant that is short of live memory would run requests in what it was lent as cache.
+    parts = [
+        (age, row.id, size)
+        for row in rows
+        if targets[row.id] >= _capped(row, row.demand)
+        for age, size in _cache_by_age(row, targets[row.id], now)
+    ]
+    for _, row_id, size in sorted(parts):
+        if left <= 0:
+            return
+        targets[row_id] += min(size, left)
+        left -= size
+
+
+def _cache_by_age(row: Row, start: int, now: float) -> Iterator[tuple[float, int]]:
+    """Age and size of each part of what `row` has or wants above `start` bytes."""
+    top = _capped(row, row.wanted)
+    # Room to map ahead saves the coldest cache from eviction, so it is worth as much as that.
+    ahead = (row.cache[-1][0] if row.cache else now, top)
+    end = row.demand
+    for last_used, size in (*row.cache, ahead):
+        end = min(end + size, top)
+        age = max(0.0, now - last_used)
+        if (kept := min(end, row.held) - start) > 0:
+            yield age, kept
+        if (gained := end - max(start, row.held)) > 0:
+            yield age * COLDER_BY + COLDER_SECONDS, gained
+        start = max(start, end)
+    # Memory that holds nothing stays put until someone has a use for it.
+    if (blank := _capped(row, row.held) - start) > 0:
+        yield math.inf, blank

@@ -1,0 +1,100 @@
+"""A row of the ledger: what one process holds of one device, and what it would like."""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvcached.errors import LedgerError
+
+FORMAT = 1
+PAGE = 4096
+"""A row is one page, rewritten in place, so a full tmpfs cannot stop a tenant from publishing."""
+
+_MAGIC = b"kvcached-row"
+
+
+class OtherFormat(LedgerError):
+    """The row was written by another version of kvcached."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Sizes are bytes, and times are `time.time()`. KV bytes exclude fixed ones."""
+
+    id: str
+    device: str = ""
+    name: str = ""
+    engine: str = ""
+    """Shared by the ranks of one tenant."""
+    pid: int = 0
+    """For people to read. Identity and life come from the row's file lock."""
+    state: str = "starting"
+    beat: float = field(default=0.0, compare=False)
+
+    # Settings. The smallest ceiling and budget among the live rows of a device hold for all.
+    device_bytes: int = 0
+    ceiling: int = 0
+    budget: int | None = None
+    floor: int = 0
+    limit: int | None = None
+    weight: float = 1.0
+    capacity: int | None = None
+    """KV bytes that the tenant has addresses for."""
+
+    # Claims.
+    fixed: int = 0
+    held: int = 0
+
+    # Wishes, from the most pressing to the least. Each includes those before it.
+    fixed_wanted: int = 0
+    base: int = 0
+    """KV bytes that cannot be given up."""
+    need: int = 0
+    """What it takes to run the largest request at all."""
+    demand: int = 0
+    """What running and blocked requests would use."""
+    wanted: int = 0
+    """Demand, cache and a little to map ahead."""
+    since: float = 0.0
+    """When the turn of `need`, or the wait for `fixed_wanted`, began."""
+    cache: tuple[tuple[float, int], ...] = ()
+    """Time of last use and size of each part of the cache, hottest first."""
+
+    # Measurements.
+    fixed_resident: int = field(default=0, compare=False)
+    used: int = 0
+    live: int = 0
+    cached: int = 0
+    outsiders: int | None = field(default=None, compare=False)
+    metrics: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    # Answers to `kvctl`.
+    answers: tuple[tuple[str, int, str], ...] = ()
+    """The latest commands: their id, their number in order of arrival, and an error if any."""
+    applied: int = 0
+    """The number of the last command that has had its full effect."""
+
+    @property
+    def guaranteed(self) -> int:
+        return max(self.base, self.floor)
+
+    def encode(self) -> bytes:
+        body = json.dumps(vars(self), separators=(",", ":"), ensure_ascii=False).encode()
+        page = b"%s %d %08x %s\n" % (_MAGIC, FORMAT, zlib.crc32(body), body)
+        if len(page) > PAGE:
+            raise ValueError(f"a row of {len(page)} bytes does not fit in its page")
+        return page.ljust(PAGE)
+
+    @classmethod
+    def decode(cls, page: bytes) -> "Row":
+        """Raises ValueError if the page is damaged, or was read while it was being written."""
+        magic, version, checksum, body = page.rstrip().split(b" ", 3)
+        if magic == _MAGIC and int(version) != FORMAT:
+            raise OtherFormat(f"format {int(version)}, where this version reads {FORMAT}")
+        if magic != _MAGIC or int(checksum, 16) != zlib.crc32(body):
+            raise ValueError("bad checksum")
+        values = json.loads(body)
+        for key in ("cache", "answers"):
+            values[key] = tuple(map(tuple, values[key]))
+        return cls(**values)
