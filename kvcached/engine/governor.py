@@ -1,0 +1,225 @@
+"""Decides when an engine's pool grows and shrinks, and whether requests should wait for it."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from kvcached.engine.demand import Demand
+from kvcached.engine.link import Link
+from kvcached.engine.messages import Grow, Order, Report, Shrink, Usage
+from kvcached.engine.pool import ElasticPool
+from kvcached.memory.chunks import Chunks
+from kvcached.settings import Settings
+
+PUBLISH_EVERY = 0.25
+"""Seconds between a busy engine's updates of the ledger, when nothing calls for one sooner."""
+GRACE = 1.0
+"""Seconds that running requests get to finish, before they are preempted for a neighbour."""
+PATIENCE = 0.5
+"""Seconds to wait for memory that a neighbour owes, before making do with our own."""
+MAPPING_PATIENCE = 30.0
+"""The same for memory that is ours and is being mapped."""
+
+
+class Governor:
+    """Runs on the engine's thread, between steps."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        core: Any,
+        settings: Settings,
+        preempt: Callable[[], bool],
+    ) -> None:
+        self._scheduler, self._settings, self._preempt = scheduler, settings, preempt
+        self.pool: ElasticPool = scheduler.kv_cache_manager.block_pool
+        self.demand = Demand(scheduler)
+        capacity = self.pool.usable
+        self.link = Link(core, capacity, lambda: self.tend(wait=True))
+        self._chunks = Chunks(self.link.smallest_chunk, capacity)
+        self._active_at = time.monotonic()
+        self._owing_since: float | None = None
+        self._short_since: float | None = None
+        self._starved_since: float | None = None
+        self._starved_seconds = 0.0
+        self._applied = self._trimmed = 0
+        self._sent: Usage | None = None
+
+        self.report = Report(reach=capacity)
+        self.short = False
+        """The last step left a request out for lack of blocks."""
+        self.spare_requests = True
+        """A running request that lacks a block sits the step out, and preempts nobody."""
+        self.admitting = True
+        self.overdue = False
+        """Memory that we were promised has not come."""
+        self.alarm = math.inf
+        """With fewer blank blocks than this, there is something new to tell the ledger."""
+
+        self._resize(self._chunks.end)
+        self.tend(wait=True)
+        self.link.start()
+
+    def tend(self, *, wait: bool) -> None:
+        """Exchange news with the workers and act on it. Only before a step is scheduled."""
+        link = self.link
+        if not link.awaiting_reply:
+            self._send(self._usage())
+        while (report := link.receive(wait=wait)) is not None:
+            self.report = report
+            order = self._decide()
+            usage = self._usage()
+            if order is None and usage == self._sent:
+                break
+            self._send(usage, order)
+        self._set_course()
+
+    def tell(self) -> None:
+        """Pass on what we want at once, and act later. Safe while a step is on its way."""
+        if not self.link.awaiting_reply:
+            self._send(self._usage())
+        self.link.due = True
+
+    def set_starved(self, starved: bool) -> None:
+        now = time.monotonic()
+        if self._starved_since is not None:
+            self._starved_seconds += now - self._starved_since
+        self._starved_since = now if starved else None
+
+    def release_cache(self) -> None:
+        """Give up all that no request uses, before any message that follows."""
+        if self.link.awaiting_reply:
+            self.report = self.link.receive(wait=True) or self.report
+        order = self._drop_cache()
+        self._send(self._usage(), order)
+        self.tend(wait=True)
+
+    def _send(self, usage: Usage, order: Order = None) -> None:
+        self._sent = usage
+        self.link.send(usage, order)
+
+    def _usage(self) -> Usage:
+        pool, chunks, now = self.pool, self._chunks, time.monotonic()
+        queue, size, live = pool.free_block_queue, pool.num_gpu_blocks, pool.live
+        busy = self._scheduler.has_unfinished_requests()
+        if busy or (self._sent and self._sent.state != "idle"):
+            self._active_at = now
+        need = fresh = revived = 0
+        since, wanted, self.alarm = 0.0, live + queue.cached, math.inf
+        if busy:
+            fresh, revived, need, since = self.demand.outlook(live, self.report.reach)
+            if self.short:
+                # Whatever the estimate says, what there is did not do.
+                fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
+            step = chunks.step(wanted + fresh)
+            self.alarm = fresh + step // 2
+            if pool.blank >= self.alarm:
+                wanted += min(pool.blank, self.alarm + step)
+            else:
+                wanted = chunks.whole(max(wanted + self.alarm, size + step))
+                self.alarm = -1
+        # A chunk that live blocks reach into can only be given up by preempting.
+        demand = max(live + fresh + revived, need, chunks.at_least(live))
+        if self._starved_since is not None:
+            self.set_starved(busy)
+        return Usage(
+            state="starved" if self._starved_since else "busy" if busy else "idle",
+            live=live,
+            cached=queue.cached,
+            need=need,
+            demand=demand,
+            wanted=max(wanted, demand),
+            since=since,
+            cache=queue.ages(),
+            applied=self._applied,
+            starved_seconds=self._starved_seconds,
+        )
+
+    def _decide(self) -> Order:
+        report, pool, chunks, now = self.report, self.pool, self._chunks, time.monotonic()
+        assert self._sent is not None
+        if (ready := min(report.ready, chunks.end)) > pool.num_gpu_blocks:
+            self._resize(ready)
+            self.short, self._short_since = False, None
+        size = pool.num_gpu_blocks
+        if report.failed:
+            return self._shrink(size)
+        idle = not self._scheduler.has_unfinished_requests() and self._sent.state == "idle"
+        expired = idle and now >= self._active_at + self._settings.idle_release
+        if report.trim > self._trimmed or (expired and self._has_something_to_release()):
+            self._trimmed = report.trim
+            return self._drop_cache()
+        if chunks.end > size:
+            return None
+        if size > max(report.target, chunks.smallest):
+            return self._give_back(now)
+        self._owing_since, self._applied = None, report.command
+        end = min(report.held, self._sent.wanted)
+        # Less than a smallest chunk is worth mapping only if no more is to come.
+        if end - size >= chunks.smallest or size < end == report.target:
+            return Grow(chunks.push(end, contended=report.wish_denied))
+        return None
+
+    def _give_back(self, now: float) -> Order:
+        pool, chunks = self.pool, self._chunks
+        goal = chunks.at_most(self.report.target)
+        if pool.live > goal and self.report.demand_denied:
+            self._owing_since = self._owing_since or now
+            while now >= self._owing_since + GRACE and pool.live > goal and self._preempt():
+                pass
+        else:
+            self._owing_since = None
+        end = max(goal, chunks.at_least(pool.live))
+        return self._shrink(end) if end < pool.num_gpu_blocks else None
+
+    def _has_something_to_release(self) -> bool:
+        pool = self.pool
+        return (
+            self._chunks.at_least(pool.live) < self._chunks.end or pool.free_block_queue.cached > 0
+        )
+
+    def _drop_cache(self) -> Order:
+        self.pool.trim_cache(0)
+        end = self._chunks.at_least(self.pool.live)
+        return self._shrink(end) if end < self._chunks.end else None
+
+    def _shrink(self, end: int) -> Shrink:
+        self._chunks.pop(end)
+        return Shrink(end, self._resize(end))
+
+    def _resize(self, size: int) -> list[tuple[int, int]]:
+        watermark = self._scheduler.scheduler_config.watermark
+        self._scheduler.kv_cache_manager.watermark_blocks = int(watermark * size)
+        if size < self.pool.num_gpu_blocks:
+            return self.pool.shrink(size)
+        self.pool.grow(size)
+        return []
+
+    def _set_course(self) -> None:
+        """Settle how the steps until the next exchange treat a shortage."""
+        report, pool, now = self.report, self.pool, time.monotonic()
+        assert self._sent is not None
+        size = pool.num_gpu_blocks
+        mapping = self._chunks.end > size
+        coming = mapping or report.target > size
+        if self.short:
+            self._short_since = self._short_since or now
+        elif self._sent.wanted <= size or (report.wish_denied and not coming):
+            self._short_since = None
+        patience = MAPPING_PATIENCE if mapping else PATIENCE
+        self.overdue = self._short_since is not None and now > self._short_since + patience
+        hopeful = size < report.bound and not self.overdue
+        pool.spare_cache = hopeful and (coming or not report.wish_denied)
+        self.spare_requests = hopeful and (coming or not report.demand_denied)
+        pool.usable = report.usable
+        self.admitting = self._owing_since is None
+        if size > max(report.target, self._chunks.smallest):
+            # Any request that finishes may let a chunk go.
+            self.alarm = math.inf
+        if self._sent.state != "idle":
+            self.link.deadline = now + PUBLISH_EVERY
+        elif self._has_something_to_release():
+            self.link.deadline = self._active_at + self._settings.idle_release
+        else:
+            self.link.deadline = math.inf

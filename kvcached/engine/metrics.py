@@ -1,0 +1,85 @@
+"""An engine's figures on its own /metrics, read from the ledger at each scrape."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.utils import floatToGoString
+
+from kvcached.engine import seams
+from kvcached.settings import Settings
+from kvcached.sharing.control import read_rows
+from kvcached.sharing.folder import Folder
+from kvcached.sharing.histogram import BOUNDS
+from kvcached.sharing.ledger import Reader
+from kvcached.sharing.row import Row
+
+_LABELS = ["tenant", "device", "pid"]
+_KINDS = ("used", "live", "cached", "fixed", "floor", "limit")
+_LATENCIES = {
+    "map": "Time to back and zero one chunk.",
+    "reclaim": "Time from being asked for memory to having given it back.",
+}
+
+
+class EngineCollector(Collector):
+    def __init__(self) -> None:
+        self.engines: set[str] = set()
+
+    def describe(self) -> Iterator[Metric]:
+        return _families([])
+
+    def collect(self) -> Iterator[Metric]:
+        with closing(Reader(Folder.of(Settings.from_environment().folder))) as reader:
+            rows = read_rows(reader)
+        return _families([row for row in rows if row.engine in self.engines and row.metrics])
+
+
+def _families(rows: list[Row]) -> Iterator[Metric]:
+    sizes = GaugeMetricFamily("kvcached_bytes", "Memory by kind.", labels=[*_LABELS, "kind"])
+    starved = CounterMetricFamily(
+        "kvcached_starved_seconds", "Time with requests but no memory to run any.", labels=_LABELS
+    )
+    latencies = {
+        key: HistogramMetricFamily(f"kvcached_{key}_seconds", text, labels=_LABELS)
+        for key, text in _LATENCIES.items()
+    }
+    for row in rows:
+        labels = [row.name, row.device, str(row.pid)]
+        for kind in _KINDS:
+            if (size := getattr(row, kind)) is not None:
+                sizes.add_metric([*labels, kind], size)
+        starved.add_metric(labels, row.metrics["starved"])
+        for key, family in latencies.items():
+            counts = accumulate(row.metrics[key]["counts"])
+            buckets = list(zip(map(floatToGoString, BOUNDS), counts, strict=True))
+            family.add_metric(labels, buckets, row.metrics[key]["sum"])
+    yield from (sizes, starved, *latencies.values())
+
+
+@functools.cache
+def _collector() -> EngineCollector:
+    collector = EngineCollector()
+
+    def with_ours(original: Callable[[], CollectorRegistry]) -> Any:
+        registry = original()
+        with suppress(ValueError):  # It is there already.
+            registry.register(collector)
+        return registry
+
+    seams.check([seams.METRICS_REGISTRY])
+    seams.METRICS_REGISTRY.wrap(with_ours)
+    return collector
+
+
+def export(engine: str) -> None:
+    _collector().engines.add(engine)

@@ -1,0 +1,174 @@
+"""What kvcached adds to vLLM's scheduler."""
+
+import logging
+import time
+from typing import TYPE_CHECKING, Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
+
+from kvcached.engine import seams
+from kvcached.engine.demand import count_cached
+from kvcached.engine.governor import Governor
+from kvcached.engine.pool import ElasticPool
+from kvcached.settings import Settings
+from kvcached.sizes import format_size
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler as _Base
+else:
+    _Base = object
+
+logger = logging.getLogger(__name__)
+
+
+class ElasticScheduler(_Base):
+    """Mixed in ahead of the scheduler class. Nothing here runs once per running request."""
+
+    def __init__(self, *args: Any, core: Any, **kwargs: Any) -> None:
+        with seams.BLOCK_POOL.wrapped(lambda _, *args, **kwargs: ElasticPool(*args, **kwargs)):
+            super().__init__(*args, **kwargs)
+        settings = Settings.from_environment()
+        self.kvcached = governor = Governor(self, core, settings, self._kvcached_preempt)
+        self._kvcached_timeout = settings.wait_timeout
+        self._kvcached_most_cached = None
+        if settings.max_cached_tokens is not None:
+            self._kvcached_most_cached = governor.demand.cache_blocks_for(
+                settings.max_cached_tokens
+            )
+        self._kvcached_left_out = False
+        self._kvcached_starved_steps = 0
+        self._kvcached_too_large: dict[str, float] = {}
+        logger.info(
+            "kvcached is on: the KV cache of %s starts at %s and may grow to %s.",
+            governor.link.name,
+            self._kvcached_size(governor.pool.num_gpu_blocks),
+            self._kvcached_size(governor.pool.usable),
+        )
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        governor = self.kvcached
+        pool = governor.pool
+        # By now every step that could free a block has come back.
+        stuck = self._kvcached_starved_steps >= self.vllm_config.max_concurrent_batches
+        if stuck and not self.grammar_compile_error_reqs and not self.finished_req_ids:
+            governor.link.doze()
+        if self._kvcached_most_cached is not None:
+            pool.trim_cache(self._kvcached_most_cached)
+        if governor.link.due:
+            governor.tend(wait=stuck)
+
+        self._kvcached_left_out = False
+        output = super().schedule(*args, **kwargs)
+        pool.correction = 0
+
+        was_short = governor.short
+        governor.short = short = self._kvcached_left_out or self.prefill_kv_stopped
+        if not output.total_num_scheduled_tokens or self._kvcached_starved_steps:
+            starved = short and not output.total_num_scheduled_tokens
+            self._kvcached_starved_steps = self._kvcached_starved_steps + 1 if starved else 0
+            governor.set_starved(starved)
+            if not self.has_unfinished_requests():
+                self._kvcached_too_large.clear()
+                governor.link.due = True
+        if pool.blank < governor.alarm or (short and (governor.alarm >= 0 or not was_short)):
+            governor.tell()
+        return output
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)
+        if self._kvcached_starved_steps:
+            self.kvcached.link.due = True
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        was_reset = super().reset_prefix_cache(*args, **kwargs)
+        if was_reset and self.pause_state != PauseState.UNPAUSED:
+            # Sleep comes next, and waking should have nothing to map but the smallest chunk.
+            self.kvcached.release_cache()
+        self.kvcached.link.due = True
+        return was_reset
+
+    def shutdown(self) -> None:
+        self.kvcached.link.close()
+        super().shutdown()
+
+    def _request_blocks_can_be_freed(self, request: Any) -> bool:
+        """vLLM asks this before it preempts, and on a no leaves the needy request out instead."""
+        if self.kvcached.spare_requests:
+            self._kvcached_left_out = True
+            return False
+        return super()._request_blocks_can_be_freed(request)
+
+    def _free_request_blocks(self, request: Any) -> None:
+        # vLLM asks the question above here too, for connectors' sake. There are none.
+        self.kv_cache_manager.free(request)
+
+    def _get_local_prefix_cache_hit(self, *args: Any, **kwargs: Any) -> Any:
+        hit = super()._get_local_prefix_cache_hit(*args, **kwargs)
+        governor = self.kvcached
+        pool = governor.pool
+        if not governor.admitting:
+            pool.correction = -pool.num_gpu_blocks
+        elif pool.spare_cache:
+            # vLLM counts the cached blocks that a request hits among the free ones that it takes.
+            pool.correction = count_cached(hit[0].blocks)
+        return hit
+
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        """False lets the requests behind this one go first."""
+        if not super()._handle_blocked_waiting_request(request):
+            return False
+        governor = self.kvcached
+        need, report = 1 + governor.demand.blocks_for(request.num_tokens), governor.report
+        if need <= governor.pool.num_gpu_blocks:
+            self._kvcached_too_large.pop(request.request_id, None)
+            return True
+        now = time.monotonic()
+        waited = now - self._kvcached_too_large.setdefault(request.request_id, now)
+        if need > report.bound or waited > self._kvcached_timeout:
+            self._kvcached_fail(request, need)
+            return False
+        if (
+            need > report.reach
+            or governor.overdue
+            or (report.demand_denied and need > report.target)
+        ):
+            self._kvcached_left_out = True
+            return False
+        return True
+
+    def _kvcached_fail(self, request: Any, need: int) -> None:
+        governor = self.kvcached
+        what = f"This request's {request.num_tokens} tokens need {self._kvcached_size(need)} of KV cache"
+        if need > governor.report.bound:
+            error = RequestError(
+                "validation_error",
+                f"{what}, but limits, floors and the budget allow {governor.link.name} at most "
+                f"{self._kvcached_size(governor.report.bound)}. Shorten the request, or see "
+                "`kvctl list` and `kvctl limit`.",
+            )
+        else:
+            error = RequestError(
+                "out_of_memory",
+                f"{what}, which {governor.link.name} could not get in "
+                f"{self._kvcached_timeout:g} s. {governor.report.holders}",
+                retryable=True,
+            )
+        logger.warning("%s", error.message)
+        self._kvcached_too_large.pop(request.request_id, None)
+        # vLLM finishes the requests in here with their errors, whatever the cause.
+        self.grammar_compile_error_reqs[request.request_id] = error
+
+    def _kvcached_preempt(self) -> bool:
+        if not self.running:
+            return False
+        victim = self.running[-1]
+        if self.policy == SchedulingPolicy.PRIORITY:
+            victim = max(self.running, key=lambda request: (request.priority, request.arrival_time))
+        self.running.remove(victim)
+        self._preempt_request(victim, time.monotonic())
+        return True
+
+    def _kvcached_size(self, blocks: int) -> str:
+        return format_size(blocks * self.kvcached.link.block_bytes)
