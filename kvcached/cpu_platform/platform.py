@@ -34,6 +34,14 @@ class TorchCpuPlatform(CpuPlatform):
         return CpuArchEnum.OTHER
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "kvcached.cpu_platform.passes.TorchCpuPassManager"
+
+    @classmethod
     def import_kernels(cls) -> None:
         """Load nothing: the worker installs plain-torch kernels instead."""
 
@@ -78,7 +86,10 @@ class TorchCpuPlatform(CpuPlatform):
         parallel.enable_dbo = False
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
             vllm_config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
-        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        compilation = vllm_config.compilation_config
+        compilation.cudagraph_capture_sizes = []
+        # vLLM fills this in only where it captures graphs, but piecewise compilation needs it.
+        compilation.compile_sizes = compilation.compile_sizes or []
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
 
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

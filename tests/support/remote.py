@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
-
-
-def _set_environment(env: dict[str, str]) -> None:
-    os.environ.update(env)
+from unittest import mock
 
 
 @contextmanager
 def remote_process(**env: str) -> Iterator[Callable[..., Any]]:
     """Yield `call(function, *args, **kwargs)`, which runs a module-level function in the child."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _set_environment, (env,)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, env):
+            pool.submit(int).result()  # The first call starts the child.
         yield lambda function, /, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
