@@ -1,0 +1,40 @@
+import functools
+
+import pytest
+
+from tests.keras_models import presets
+from tests.support.inline_engine import INLINE_CPU, preload
+from tests.support.remote import remote_process
+
+
+@pytest.fixture(scope="package")
+def cache_env(tmp_path_factory):
+    return {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm_cache"))}
+
+
+@pytest.fixture(scope="package")
+def in_keras(cache_env):
+    """Calls a function in a process that has Keras."""
+    with remote_process(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", **cache_env) as call:
+        yield call
+
+
+@pytest.fixture(scope="package")
+def in_vllm(cache_env):
+    """Calls a function in a process that has vLLM."""
+    with remote_process(**INLINE_CPU, **cache_env) as call:
+        call(preload, "kvcached.keras_models.model", "TracedKerasForCausalLM")
+        yield call
+
+
+@pytest.fixture(scope="package")
+def tiny(in_keras, tmp_path_factory):
+    """Gives the path of a tiny preset by name, saved and converted on first use."""
+    folder = tmp_path_factory.mktemp("presets")
+    save = functools.cache(lambda name: in_keras(presets.save, name, folder))
+
+    def tiny(name, dtype="float32"):
+        in_keras(presets.convert, save(name), dtype)
+        return save(name)
+
+    return tiny
