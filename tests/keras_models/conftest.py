@@ -21,8 +21,8 @@ def in_keras(cache_env):
 
 @pytest.fixture(scope="package")
 def in_vllm(cache_env):
-    """Calls a function in a process that has vLLM."""
-    with remote_process(**INLINE_CPU, **cache_env) as call:
+    """Calls a function in a process that has vLLM, and in which Keras could be imported."""
+    with remote_process(KERAS_BACKEND="torch", **INLINE_CPU, **cache_env) as call:
         call(preload, "kvcached.keras_models.model", "TracedKerasForCausalLM")
         yield call
 

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+from importlib.resources import files
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +27,7 @@ _GEMMA_PIECES = _LLAMA_PIECES | {
     "bos_piece": "<bos>",
     "user_defined_symbols": [
         *("<img>", "<start_of_image>", "<end_of_image>"),
-        *("<start_of_turn>", "<end_of_turn>", "\n", "\n\n"),
+        *("<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁", "▁▁▁"),
     ],
 }
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -50,7 +51,7 @@ _STRETCHED = {
 }
 _CAPPED = {"attention_logit_soft_cap": 5.0, "final_logit_soft_cap": 8.0}
 
-# name: (family, backbone arguments, SentencePiece options or BPE's special tokens)
+# name: (family, backbone arguments, SentencePiece's file or options, or BPE's special tokens)
 _PRESETS = {
     "gpt2": ("GPT2", _LEARNED, ["<|endoftext|>"]),
     "opt": ("OPT", _LEARNED, ["<pad>", "</s>"]),
@@ -65,9 +66,10 @@ _PRESETS = {
     "gemma3": ("Gemma3", _GEMMA3 | {"num_layers": 6}, _GEMMA_PIECES),
     "gemma3_vision": ("Gemma3", _GEMMA3 | {"image_size": 16}, _GEMMA_PIECES),
     "qwen2": ("Qwen", _ROTARY | _WINDOWED, _CHATML),
-    "qwen3": ("Qwen3", _ROTARY | {"head_dim": 64}, _CHATML),
+    "qwen3": ("Qwen3", _ROTARY | {"head_dim": 64}, [*_CHATML, "<think>"]),
     "mistral": ("Mistral", _ROTARY | {"sliding_window": WINDOW}, _LLAMA_PIECES),
-    "mistral_v3": ("Mistral", _ROTARY, _LLAMA_PIECES | {"control_symbols": ["[INST]", "[/INST]"]}),
+    # Mistral's real tokenizer, which comes with one of vLLM's dependencies.
+    "mistral_v3": ("Mistral", _ROTARY, "mistral_instruct_tokenizer_240323.model.v3"),
     "unigram": ("Llama", _ROTARY, {"model_type": "unigram"}),
     "embedder": ("Gemma3", _GEMMA3 | {"use_bidirectional_attention": True}, _GEMMA_PIECES),
     "gpt_oss": ("GptOss", _ROTARY | {"num_experts": 2}, ["<|endoftext|>", "<|startoftext|>"]),
@@ -75,6 +77,8 @@ _PRESETS = {
 
 
 def _vocabulary(options):
+    if isinstance(options, str):
+        return {"proto": (files("mistral_common") / "data" / options).read_bytes()}
     if isinstance(options, dict):
         from sentencepiece import SentencePieceTrainer
 
@@ -94,7 +98,8 @@ def _vocabulary(options):
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(_TEXT, VOCAB_SIZE, special_tokens=options, show_progress=False)
     model = json.loads(trained.to_str())["model"]
-    return {"vocabulary": model["vocab"], "merges": [" ".join(pair) for pair in model["merges"]]}
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return {"vocabulary": model["vocab"], "merges": merges, "unsplittable_tokens": options}
 
 
 def _randomize(weights, seed):

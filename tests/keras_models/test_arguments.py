@@ -1,12 +1,14 @@
 """Naming presets, and what is refused."""
 
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from tests.keras_models import presets
+from tests.keras_models.checks import start
 
 pytestmark = pytest.mark.engine
 
@@ -44,6 +46,15 @@ def test_a_preset_keeps_its_name_and_is_converted_once(in_vllm, tiny):
     written = (first["folder"] / "graph.py").stat().st_mtime_ns
     assert in_vllm(configure_offline, name) == first
     assert (first["folder"] / "graph.py").stat().st_mtime_ns == written
+
+
+def imported(*modules):
+    return [module for module in modules if module in sys.modules]
+
+
+def test_no_vllm_process_imports_keras_not_even_through_keras_hubs_plugin(in_vllm, tiny):
+    start(in_vllm, tiny("gpt2"))
+    assert in_vllm(imported, "vllm", "keras", "keras_hub", "tensorflow") == ["vllm"]
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "bfloat16")])

@@ -58,15 +58,17 @@ def render(folder):
     return text, [piece for token, piece in zip(ids, pieces, strict=True) if token in whole]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt", "llama3", "qwen2", "llama", "gemma3", "unigram"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "opt", "llama3", "qwen2", "llama", "gemma3", "mistral_v3", "unigram"]
+)
 def test_ids_equal_keras_hubs(in_vllm, in_keras, tiny, name):
     folder = in_keras(presets.convert, tiny(name))
     assert in_vllm(encode, folder, TEXTS) == in_keras(presets.tokenize, tiny(name), TEXTS)
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3", "llama", "gemma3"])
 def test_streamed_text_keeps_spaces_and_whole_characters(in_vllm, in_keras, tiny, name):
-    text = " quick  fox é日本🙂\n\nis red"
+    text = " quick  fox é日本🙂\n\nis red<think>"
     prompt, whole = in_keras(presets.tokenize, tiny(name), ["the", "the" + text])
     pieces = in_vllm(stream, in_keras(presets.convert, tiny(name)), whole[len(prompt) :])
     assert "".join(pieces) == text

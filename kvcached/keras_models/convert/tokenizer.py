@@ -1,5 +1,6 @@
 """Saves a preset's tokenizer in the fast format of transformers, which all of vLLM understands."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,11 @@ def _whole(tokens: list[str]) -> list[AddedToken]:
 
 def _from_bpe(original: Any) -> Tokenizer:
     original._maybe_initialized_tokenizers()
-    return Tokenizer.from_str(original._tokenizer.to_str())
+    state = json.loads(original._tokenizer.to_str())
+    # vLLM drops special tokens from its output, but `<think>` is merely one that is never split.
+    for token in state["added_tokens"]:
+        token["special"] = token["content"] in original.special_tokens
+    return Tokenizer.from_str(json.dumps(state))
 
 
 def _from_sentencepiece(serialized: bytes) -> Tokenizer:
