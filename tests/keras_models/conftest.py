@@ -15,7 +15,8 @@ def cache_env(tmp_path_factory):
 @pytest.fixture(scope="package")
 def in_keras(cache_env):
     """Calls a function in a process that has Keras."""
-    with remote_process(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", **cache_env) as call:
+    env = {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
+    with remote_process(**env, **cache_env) as call:
         yield call
 
 
