@@ -26,7 +26,12 @@ class CudaBackend final : public GpuBackend {
 
   ~CudaBackend() override {
     if (!context_ || getpid() != owner_) return;
-    if (stream_) cu_.destroy_stream.ignoring_errors(stream_);
+    try {
+      const Current current(*this);
+      if (stream_) cu_.destroy_stream(stream_);
+    } catch (const DeviceError&) {
+      // The driver has shut down, and the stream has gone with it.
+    }
     cu_.release_context.ignoring_errors(device_);
   }
 

@@ -2,14 +2,13 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from kvcached.errors import KvcachedError, SettingError
+from kvcached.cli import serving
+from kvcached.cli.common import errors_as_exit_codes
 from kvcached.sharing import control
 from kvcached.sharing.control import TenantInfo
 
@@ -19,20 +18,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.add_typer(serving.app)
 
 Name = Annotated[str, typer.Argument(help="A name from `kvctl list`.", show_default=False)]
 SizeText = Annotated[str, typer.Argument(metavar="SIZE", help="Such as 512M, 2GiB or 25%.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one object per tenant and device.")]
 Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the effect.")]
-
-
-@contextmanager
-def _errors_as_exit_codes() -> Iterator[None]:
-    try:
-        yield
-    except KvcachedError as error:
-        print(f"kvctl: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, SettingError) else 1) from None
 
 
 def _show(tenants: list[TenantInfo], as_json: bool) -> None:
@@ -52,7 +43,7 @@ def _show(tenants: list[TenantInfo], as_json: bool) -> None:
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
     """Show who holds how much."""
-    with _errors_as_exit_codes():
+    with errors_as_exit_codes():
         _show(control.tenants(), as_json)
 
 
@@ -61,7 +52,7 @@ def limit(
     name: Name, size: SizeText, timeout: Timeout = control.TIMEOUT, as_json: AsJson = False
 ) -> None:
     """Cap a tenant's KV cache, and wait until it fits. `none` lifts the cap."""
-    with _errors_as_exit_codes():
+    with errors_as_exit_codes():
         _show(control.set_limit(name, size, timeout), as_json)
 
 
@@ -81,7 +72,7 @@ def floor(
     name: Name, size: SizeText, timeout: Timeout = control.TIMEOUT, as_json: AsJson = False
 ) -> None:
     """Set the KV bytes that a tenant can always get."""
-    with _errors_as_exit_codes():
+    with errors_as_exit_codes():
         _show(control.set_floor(name, size, timeout), as_json)
 
 
@@ -93,12 +84,12 @@ def weight(
     as_json: AsJson = False,
 ) -> None:
     """Set a tenant's share under contention."""
-    with _errors_as_exit_codes():
+    with errors_as_exit_codes():
         _show(control.set_weight(name, value, timeout), as_json)
 
 
 @app.command()
 def trim(name: Name, timeout: Timeout = control.TIMEOUT, as_json: AsJson = False) -> None:
     """Have a tenant drop its prefix cache and give the memory back."""
-    with _errors_as_exit_codes():
+    with errors_as_exit_codes():
         _show(control.trim(name, timeout), as_json)

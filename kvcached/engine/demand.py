@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 STEPS_AHEAD = 4
-"""Waiting requests count as far as this many full steps would reach, or as much again as is live.
-The rest of a long queue waits for compute, not for memory."""
+"""Waiting requests count as far as this many full steps would reach, or as much again as is live,
+or the pool's size. The rest of a long queue waits for compute, not for memory."""
 
 
 class Outlook(NamedTuple):
@@ -36,7 +36,7 @@ class Demand:
     def cache_blocks_for(self, tokens: int) -> int:
         return sum(tokens // size for size, _ in self._groups)
 
-    def outlook(self, live: int, reach: int) -> Outlook:
+    def outlook(self, live: int, size: int, reach: int) -> Outlook:
         """Requests that need more than `reach` blocks are left out: they would claim in vain."""
         scheduler = self._scheduler
         # One more block each sees the running requests through a block's worth of steps.
@@ -45,7 +45,7 @@ class Demand:
             fresh += self.blocks_for(request.num_tokens)
             fresh -= self.blocks_for(request.num_computed_tokens)
         steps = self.cache_blocks_for(STEPS_AHEAD * scheduler.max_num_scheduled_tokens)
-        queued, revived, first = self._queued(max(steps, live), reach)
+        queued, revived, first = self._queued(max(steps, live, size - live), reach)
         contenders = [*scheduler.running, *first]
         if not contenders:
             return Outlook(0, 0, 0, 0.0)

@@ -108,7 +108,7 @@ class Governor:
         need = fresh = revived = 0
         since, wanted, self.alarm = 0.0, live + queue.cached, math.inf
         if busy:
-            fresh, revived, need, since = self.demand.outlook(live, self.report.reach)
+            fresh, revived, need, since = self.demand.outlook(live, size, self.report.reach)
             if self.short:
                 # Whatever the estimate says, what there is did not do.
                 fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
@@ -119,7 +119,9 @@ class Governor:
             else:
                 wanted = chunks.whole(max(wanted + self.alarm, size + step))
                 self.alarm = -1
-        # A chunk that live blocks reach into can only be given up by preempting.
+        # Chunks go whole: the last that live blocks fill costs requests, and the last that the
+        # cache fills costs cache, however much of them is blank.
+        wanted = max(wanted, chunks.at_least(live + queue.cached))
         demand = max(live + fresh + revived, need, chunks.at_least(live))
         if self._starved_since is not None:
             self.set_starved(busy)
@@ -155,7 +157,7 @@ class Governor:
         if size > max(report.target, chunks.smallest):
             return self._give_back(now)
         self._owing_since, self._applied = None, report.command
-        end = min(report.held, self._sent.wanted)
+        end = min(report.held, report.target, self._sent.wanted)
         # Less than a smallest chunk is worth mapping only if no more is to come.
         if end - size >= chunks.smallest or size < end == report.target:
             return Grow(chunks.push(end, contended=report.wish_denied))

@@ -35,9 +35,9 @@ def _mixed(mixin: type, base: type) -> type:
 
 def _create_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     Settings.from_environment()
+    config = original(*args, **kwargs)
     for name in unknown_variables():
         logger.warning("kvcached does not know %s, and ignores it.", name)
-    config = original(*args, **kwargs)
     support.check_config(config)
     return config
 

@@ -39,7 +39,8 @@ class Chunks:
         """
         step, first = self.step(end), len(self._ends)
         while (left := end - self.end) > 0:
-            size = min(step, self.whole(left // 2)) if contended else step
+            half = max(1, left // 2 // self.smallest) * self.smallest
+            size = min(step, half) if contended else step
             # A remainder too small for a chunk of its own joins this one.
             self._ends.append(end if left - size < self.smallest else self.end + size)
         return self._ends[first:]

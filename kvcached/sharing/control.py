@@ -16,7 +16,7 @@ from kvcached.sharing import policy
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, ring
 from kvcached.sharing.row import Row
-from kvcached.sizes import Size, format_size
+from kvcached.sizes import format_size
 
 TIMEOUT = 30.0
 _POLL = 0.01
@@ -56,17 +56,17 @@ def set_limit(name: str, size: str | int | None, timeout: float = TIMEOUT) -> li
 
     `None` lifts the cap. Returns the tenant as it is afterwards.
     """
-    return _command(name, {"limit": parse_setting("limit", size)}, timeout=timeout)
+    return _command(name, {"limit": size}, timeout=timeout)
 
 
 def set_floor(name: str, size: str | int, timeout: float = TIMEOUT) -> list[TenantInfo]:
     """Set the KV bytes that a tenant can always get. Floors that do not fit are refused."""
-    return _command(name, {"floor": parse_setting("floor", size)}, timeout=timeout)
+    return _command(name, {"floor": size}, timeout=timeout)
 
 
 def set_weight(name: str, weight: float | str, timeout: float = TIMEOUT) -> list[TenantInfo]:
     """Set a tenant's share under contention, relative to its neighbours' weights."""
-    return _command(name, {"weight": parse_setting("weight", weight)}, timeout=timeout)
+    return _command(name, {"weight": weight}, timeout=timeout)
 
 
 def trim(name: str, timeout: float = TIMEOUT) -> list[TenantInfo]:
@@ -112,17 +112,17 @@ def _folder() -> Folder:
 def _command(
     name: str, changes: dict[str, Any], *, timeout: float, drop_cache: bool = False
 ) -> list[TenantInfo]:
+    for key, value in changes.items():
+        parse_setting(key, value)
     folder, command_id = _folder(), uuid.uuid4().hex[:12]
-
-    def send(row: Row) -> None:
-        values = {
-            k: v.of(row.device_bytes) if isinstance(v, Size) else v for k, v in changes.items()
-        }
-        command = {"id": command_id, "set": values, "trim": drop_cache}
-        ring(folder, row, json.dumps(command).encode())
-
+    # As text, since each rank reads a share as one of its own device.
+    values = {key: str(value).strip() for key, value in changes.items()}
+    message = json.dumps({"id": command_id, "set": values, "trim": drop_cache}).encode()
     with closing(Reader(folder)) as reader:
-        return summarize(_await_effect(name, command_id, reader, send, timeout))
+        rows = _await_effect(
+            name, command_id, reader, lambda row: ring(folder, row, message), timeout
+        )
+    return summarize(rows)
 
 
 def _await_effect(

@@ -21,7 +21,7 @@ from kvcached.sizes import format_size
 def first_row(device: Device, settings: Settings, default_name: str, engine: str) -> Row:
     total = device.total_bytes
     return Row(
-        id=uuid.uuid4().hex,
+        id=f"{time.time_ns():016x}{uuid.uuid4().hex[:16]}",
         device=device.key,
         name=settings.name or default_name,
         engine=engine,
@@ -99,3 +99,10 @@ def _check_welcome(row: Row, snapshot: Snapshot) -> None:
             )
     if reason := objection(row, [other for other in snapshot.rows if other.device == row.device]):
         raise SettingError(f"Cannot start {row.name}: {reason}")
+
+
+def unique_name(row: Row, neighbours: list[Row]) -> str:
+    """A newcomer to a deleted ledger may have taken a name in use. The older tenant keeps it."""
+    if any(r.name == row.name and r.engine != row.engine and r.id < row.id for r in neighbours):
+        return f"{row.name}-{row.engine[-4:]}"
+    return row.name

@@ -13,13 +13,13 @@ from typing import Any
 
 from kvcached.errors import LedgerError, OutOfMemory, SettingError
 from kvcached.memory.device import Device
-from kvcached.settings import Settings
+from kvcached.settings import Settings, parse_setting
 from kvcached.sharing import explain, joining, policy
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, Snapshot, ring
 from kvcached.sharing.outsiders import Outsiders
 from kvcached.sharing.row import Row
-from kvcached.sizes import format_size
+from kvcached.sizes import Size, format_size
 
 logger = logging.getLogger(__name__)
 
@@ -212,6 +212,8 @@ class Member:
             self._entry.publish(row)
             raise
         neighbours = self._snapshot.rows
+        if (name := joining.unique_name(row, neighbours)) != row.name:
+            self.update(name=name)
         plan = policy.plan([row, *neighbours], self._outsiders.lasting, now)
         target = plan.targets[row.id]
         fixed, held = self._claim(row, plan)
@@ -292,19 +294,28 @@ class Member:
         try:
             command = json.loads(message)
             command_id, trim = str(command["id"]), bool(command["trim"])
-            changes = {key: command["set"][key] for key in _SETTABLE if key in command["set"]}
-        except (ValueError, KeyError, TypeError):
+            changes = {key: parse_setting(key, value) for key, value in command["set"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
             return
         if any(command_id == answer[0] for answer in self._row.answers):
             return
-        error = ""
+        error, total = "", self.device.total_bytes
+        changes = {
+            key: value.of(total) if isinstance(value, Size) else value
+            for key, value in changes.items()
+            if key in _SETTABLE
+        }
         if changes:
             changed = replace(self._row, **changes)
             error = joining.objection(changed, self._snapshot.rows, self._outsiders.lasting)
         self._commands += 1
         if trim:
             self._trim = self._commands
-        answers = (*self._row.answers, (command_id, self._commands, error[:300]))
+        # The row has room for one error. Whoever asked reads it within milliseconds.
+        earlier = [
+            (each, number, text and "it cannot hold.") for each, number, text in self._row.answers
+        ]
+        answers = (*earlier, (command_id[:12], self._commands, error[:300]))
         self.update(answers=answers[-_ANSWERS_KEPT:], **({} if error else changes))
 
 

@@ -72,6 +72,7 @@ class FakeDriver:
                 raise RuntimeError("The real driver is already loaded; use `env` in a subprocess")
             library.fakeCharge.argtypes = (ctypes.c_int, ctypes.c_int64)
             library.fakeIsAccessible.argtypes = (ctypes.c_uint64, ctypes.c_size_t)
+            library.fakeQueueKernel.argtypes = (ctypes.c_uint64, ctypes.c_size_t, ctypes.c_double)
             library.fakeCharge.restype = library.fakeIsAccessible.restype = ctypes.c_bool
             self._library = library
         self._library.fakeJoin(bytes(self._path))
@@ -150,12 +151,20 @@ class FakeDriver:
             function.fixed_ns = round(fixed * scale * 1e9)
             function.ns_per_gib = round(per_byte * scale * 1e9 * 2**30)
 
+    def resize(self, capacity):
+        """Only before any process has used the driver."""
+        self._state.capacity = capacity
+
     def set_outsider(self, bytes, device=0):
         self._state.devices[device].outsider = bytes
 
     def queue_work(self):
         """Pretend that this process has kernels running, until its next cuCtxSynchronize."""
         self.load().fakeQueueWork()
+
+    def queue_kernel(self, address, size, seconds):
+        """Pretend that a kernel uses this range for `seconds`. Call `load` first."""
+        self._library.fakeQueueKernel(address, size, seconds)
 
     def charge(self, bytes, device=0):
         """Take memory as cudaMalloc would, or return it if negative. False if it does not fit."""

@@ -23,6 +23,16 @@ void fakeQueueWork() {
   process->kernels_queued = true;
 }
 
+// A kernel on the first device that touches this range until it ends, `seconds` from now.
+void fakeQueueKernel(Address start, size_t size, double seconds) {
+  std::lock_guard lock(process->mutex);
+  auto now = Clock::now();
+  // Its caller waits for each kernel's result, as it would through an event.
+  process->outstanding.remove_if([&](const Work& w) { return !w.stream && w.done_at <= now; });
+  auto end = now + std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
+  process->outstanding.push_back({0, &process->contexts[process->physical(0)], start, size, end});
+}
+
 bool fakeCharge(int device, int64_t bytes) {
   std::lock_guard lock(process->mutex);
   if (bytes > 0) return process->membership->take(device, bytes);

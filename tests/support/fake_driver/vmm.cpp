@@ -153,7 +153,7 @@ int cuMemUnmap(Address address, size_t size) {
   REQUIRE(!process->kernels_queued, kInvalidValue, "kernels are outstanding");
   for (const Work& work : process->outstanding)
     REQUIRE(work.start >= address + size || work.start + work.size <= address, kInvalidValue,
-            "a memset or copy in this range is outstanding");
+            "work in this range is outstanding");
   make_hole(address, size);
   std::vector<std::shared_ptr<Allocation>> unmapped;
   for (auto* entry : found) {

@@ -1,0 +1,141 @@
+"""Real forward passes on the CPU platform, with and without kvcached."""
+
+import itertools
+import random
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+import kvcached
+from kvcached.sizes import MiB
+from tests.support import inline_engine as engine
+from tests.support.ledger import tenant
+from tests.support.remote import remote_process
+from tests.support.tiny_models import VOCAB_SIZE, WINDOW, tiny_model
+
+pytestmark = pytest.mark.engine
+
+TINY = {"skip_tokenizer_init": True, "max_model_len": 512, "max_num_batched_tokens": 128}
+TOKENS = {"max_tokens": 24, "ignore_eos": True, "detokenize": False}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("real")
+
+
+@pytest.fixture(scope="module")
+def variables(folder):
+    return {"ENABLE_KVCACHED": "1", "KVCACHED_DIR": str(folder), "KVCACHED_IPC_NAME": "model"}
+
+
+@pytest.fixture(scope="module")
+def stock():
+    with remote_process(**engine.INLINE_CPU) as call:
+        yield call
+        call(engine.stop)
+
+
+@pytest.fixture(scope="module")
+def child(variables):
+    with remote_process(**engine.INLINE_CPU, **variables) as call:
+        yield call
+
+
+@pytest.fixture
+def elastic(child, folder, monkeypatch):
+    monkeypatch.setenv("KVCACHED_DIR", str(folder))
+    yield child
+    child(engine.stop)
+
+
+def tiny_prompts():
+    rng = random.Random(0)
+    stems = [rng.choices(range(VOCAB_SIZE), k=3 * WINDOW) for _ in range(3)]
+    return [
+        rng.choice(stems) + rng.choices(range(VOCAB_SIZE), k=rng.randrange(1, 200))
+        for _ in range(16)
+    ]
+
+
+def tokens(outputs):
+    return [output["tokens"] for output in outputs]
+
+
+@contextmanager
+def squeezed(limits):
+    """Keep the engine growing and shrinking. Yields its size after each change."""
+    sizes, done = [], threading.Event()
+
+    def squeeze():
+        for limit in itertools.cycle(limits):
+            sizes.append(kvcached.set_limit("model", limit)[0].used_bytes)
+            if done.wait(0.1):
+                return
+
+    thread = threading.Thread(target=squeeze)
+    thread.start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"async_scheduling": False}),
+        ("gemma2", {}),
+        ("gemma3", {}),
+        ("mistral", {}),
+        ("gpt_oss", {}),
+    ],
+)
+def test_greedy_tokens_equal_stocks_while_the_cache_grows_and_shrinks(
+    stock, elastic, folder, kind, options
+):
+    model = stock(tiny_model, kind, folder)
+    stock(engine.start, model, **TINY, **options)
+    expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
+    elastic(engine.start, model, **TINY, **options)
+    with squeezed(["64M", "3M"]) as sizes:
+        for _ in range(3):
+            assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
+    assert max(sizes) > MiB
+
+
+def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(stock, elastic):
+    model, options = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {"max_model_len": 512, "dtype": "float32"},
+    )
+    texts = ["The lighthouse keeper opened the door and " * n for n in (1, 3, 8)]
+    stock(engine.start, model, **options)
+    expected = tokens(stock(engine.generate, texts, max_tokens=16))
+    stock(engine.stop)
+    elastic(engine.start, model, **options)
+    assert tokens(elastic(engine.generate, texts, max_tokens=16)) == expected
+    before = tenant("model").used_bytes
+    assert kvcached.set_limit("model", "5M")[0].used_bytes <= 5 * MiB < before
+    again = elastic(engine.generate, texts, max_tokens=16)
+    assert tokens(again) == expected
+    assert any(output["cached"] for output in again)
+
+
+@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatch, parallel):
+    monkeypatch.setenv("KVCACHED_DIR", str(folder))
+    model = stock(tiny_model, "gemma3", folder)
+    stock(engine.start, model, **TINY)
+    expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
+    # In a process of its own, as `vllm.LLM` runs by default.
+    with remote_process(KVCACHED_CPU="1", **variables) as elastic:
+        elastic(engine.start, model, **TINY, **{parallel: 2})
+        with squeezed(["64M", "2M"]):
+            for _ in range(2):
+                assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
+        assert kvcached.trim("model")[0].used_bytes < MiB / 2
+        elastic(engine.stop)
