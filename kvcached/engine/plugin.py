@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from vllm.device_allocator.sleep_mode_backend import SleepModeBackendFactory
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -26,6 +27,9 @@ def install() -> None:
     seams.INIT_KV_CACHES.wrap(_init_kv_caches)
     seams.SCHEDULER_CLASS.wrap(_scheduler_class)
     seams.PROMETHEUS_LOGGER.wrap(_prometheus_logger)
+    SleepModeBackendFactory.register_backend(
+        "kvcached", "kvcached.engine.sleep_backend", "CopyOnceBackend"
+    )
 
 
 @functools.cache

@@ -160,6 +160,11 @@ GPU_WORKER = [
         "reserved_headroom_bytes torch_reserve_growth_bytes set_torch_memory_limit",
     ),
 ]
+SLEEP_BACKEND = [
+    *_members("vllm.device_allocator.cumem", "CuMemAllocator", "_copy pointer_to_data"),
+    *_members("vllm.device_allocator", "AllocationData", "handle tag cpu_backup_tensor is_asleep"),
+    Seam("vllm.device_allocator.sleep_mode_backend", "CuMemBackend._get_allocator"),
+]
 CPU_WORKER = [
     *_WORKER,
     CPU_BUFFER,

@@ -1,0 +1,1 @@
+"""Several models behind one endpoint. Nothing here imports torch or vLLM."""
