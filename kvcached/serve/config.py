@@ -32,6 +32,7 @@ _OUR_VARIABLES = {
     "ENABLE_KVCACHED": "kvctl serve always turns it on",
     "KVCACHED_IPC_NAME": "the model's key is its name",
     "KVCACHED_DIR": "set it for kvctl serve itself",
+    "KVCACHED_CPU": "set it for kvctl serve itself",
     "VLLM_API_KEY": "set `api_keys`",
     "VLLM_SERVER_DEV_MODE": "the launcher needs it for sleep",
 }

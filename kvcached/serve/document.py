@@ -34,7 +34,10 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             begun = error.context_mark
             context = f", {error.context} from line {begun.line + 1}" if begun else ""
-            raise SettingError(f"{path}:{line}: not YAML: {error.problem}{context}.") from None
+            raise SettingError(
+                f"{path}:{line}: not YAML: {error.problem}{context}. Look here and just above for "
+                "a tab, a no-break space, uneven indentation or a missing colon."
+            ) from None
         except (yaml.YAMLError, RecursionError) as error:
             reason = str(error).splitlines()[0]
             raise SettingError(f"{path} is not YAML in UTF-8: {reason}.") from None

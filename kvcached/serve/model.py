@@ -93,6 +93,8 @@ class Model:
         """Wait for every replica's start-up, and raise the cause if one fails."""
 
         def errors() -> list[str]:
+            if not self.replicas:
+                return [f"{self.name} is being stopped."]
             return [replica.error for replica in self.replicas if replica.state == "failed"]
 
         await until(lambda: errors() or all(replica.is_up for replica in self.replicas))

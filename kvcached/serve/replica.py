@@ -250,7 +250,7 @@ class Replica:
                     self._enter("sleeping")
                 if self.state == "sleeping" and self._wake_wanted:
                     await self._wake_up()
-            except aiohttp.ClientError:
+            except (aiohttp.ClientError, TimeoutError):
                 break
         return "stopped answering on its socket"
 
@@ -285,5 +285,6 @@ class Replica:
 
     async def _post(self, path: str) -> str:
         """Returns the engine's complaint, if any."""
-        async with self.session.post(path) as response:
+        timeout = aiohttp.ClientTimeout(total=self._site.config.start_timeout)
+        async with self.session.post(path, timeout=timeout) as response:
             return "" if response.ok else printable(await response.text()) or str(response.status)
