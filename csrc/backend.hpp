@@ -1,6 +1,7 @@
 // Every call to the operating system or the GPU driver hides behind this interface.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -39,6 +40,9 @@ class Backend {
   virtual void flush() = 0;
   // Waits for all the work that this process has queued on the device so far.
   virtual void synchronize() = 0;
+
+  // Kept by the reservations on this backend, also those that only a view keeps alive.
+  std::atomic<size_t> backed_bytes{0};
 };
 
 // Making one, uuid() and total_bytes() create no context. The other calls do.

@@ -29,10 +29,13 @@ struct PyReservation {
 
 // The array owns a reference, so its addresses stay reserved for as long as any view of it lives.
 nb::ndarray<nb::array_api, uint8_t> view(const PyReservation& self, size_t offset, size_t size) {
-  const Reservation& reservation = *self.reservation;
+  Reservation& reservation = *self.reservation;
   reservation.check_inside({offset, size});
-  const nb::capsule owner(new PyReservation(self),
-                          [](void* copy) noexcept { delete static_cast<PyReservation*>(copy); });
+  const nb::capsule owner(new PyReservation(self), [](void* pointer) noexcept {
+    const std::unique_ptr<PyReservation> copy(static_cast<PyReservation*>(pointer));
+    --copy->reservation->views;
+  });
+  ++reservation.views;
   const auto [type, index] = reservation.backend().dlpack_device();
   return {reinterpret_cast<void*>(reservation.address() + offset),
           {size}, owner, {}, nb::dtype<uint8_t>(), type, index};
@@ -47,7 +50,9 @@ NB_MODULE(_native, m) {
   nb::exception<DeviceError>(m, "DeviceError", PyExc_RuntimeError);
 
   nb::class_<PyBackend>(m, "Backend")
-      .def_prop_ro("granule", [](const PyBackend& self) { return self.backend->granule(); });
+      .def_prop_ro("granule", [](const PyBackend& self) { return self.backend->granule(); })
+      .def_prop_ro("backed_bytes",
+                   [](const PyBackend& self) { return self.backend->backed_bytes.load(); });
 
   nb::class_<PyCudaBackend, PyBackend>(m, "CudaBackend")
       .def_prop_ro("uuid", [](const PyCudaBackend& self) { return self.gpu().uuid(); })
@@ -69,6 +74,7 @@ NB_MODULE(_native, m) {
       .def_prop_ro("size", [](const PyReservation& self) { return self.reservation->size(); })
       .def_prop_ro("backed_bytes",
                    [](const PyReservation& self) { return self.reservation->backed_bytes(); })
+      .def_prop_ro("views", [](const PyReservation& self) { return self.reservation->views.load(); })
       .def("view", view, "offset"_a, "size"_a);
 
   nb::class_<Job>(m, "Job")

@@ -46,6 +46,7 @@ void Reservation::back(const Extents& holes, const Extents& stale) {
       backend_->map(address_ + offset, size);
       mappings_[offset] = size;
       backed_bytes_ += size;
+      backend_->backed_bytes += size;
       ++mapped;
     }
     // After all mappings, since granting access may wait for work that is already queued.
@@ -103,6 +104,7 @@ void Reservation::unmap_within(const Extent& extent) {
   while (mapping != mappings_.end() && mapping->first < extent.first + extent.second) {
     insist([&] { backend_->unmap(address_ + mapping->first, mapping->second); });
     backed_bytes_ -= mapping->second;
+    backend_->backed_bytes -= mapping->second;
     mapping = mappings_.erase(mapping);
   }
 }

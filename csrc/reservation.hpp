@@ -33,6 +33,9 @@ class Reservation {
   size_t size() const { return size_; }
   size_t backed_bytes() const { return backed_bytes_; }
 
+  // How many DLPack views point into it.
+  std::atomic<size_t> views{0};
+
  private:
   size_t backed_within(const Extent& extent) const;
   bool splits_mapping(size_t offset) const;

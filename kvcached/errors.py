@@ -17,5 +17,9 @@ class LedgerError(KvcachedError):
     """The ledger cannot be joined or read, or a tenant does not answer."""
 
 
+class Misuse(KvcachedError, ValueError):
+    """A call broke the rules of the Python API, and has changed nothing."""
+
+
 class OutOfMemory(KvcachedError):
     """Memory could not be had. The message says who holds it."""

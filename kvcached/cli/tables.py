@@ -13,7 +13,9 @@ def short_device(device: str) -> str:
     return device[:12]
 
 
-def tenant_table(tenants: list[TenantInfo]) -> Table:
+def tenant_table(tenants: list[TenantInfo]) -> Table | Text:
+    if not tenants:
+        return Text("No tenants are running.")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for heading in ("name", "device", "pid", "state"):
         table.add_column(heading, overflow="fold")

@@ -16,11 +16,8 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from prometheus_client.utils import floatToGoString
 
 from kvcached.engine import seams
-from kvcached.settings import Settings
-from kvcached.sharing.control import read_rows
-from kvcached.sharing.folder import Folder
+from kvcached.sharing.control import open_ledger, read_rows
 from kvcached.sharing.histogram import BOUNDS
-from kvcached.sharing.ledger import Reader
 from kvcached.sharing.row import Row
 
 _LABELS = ["tenant", "device", "pid"]
@@ -39,7 +36,7 @@ class EngineCollector(Collector):
         return _families([])
 
     def collect(self) -> Iterator[Metric]:
-        with closing(Reader(Folder.of(Settings.from_environment().folder))) as reader:
+        with closing(open_ledger()) as reader:
             rows = read_rows(reader)
         return _families([row for row in rows if row.engine in self.engines and row.metrics])
 

@@ -140,7 +140,8 @@ class ElasticScheduler(_Base):
 
     def _kvcached_fail(self, request: Any, need: int) -> None:
         governor = self.kvcached
-        what = f"This request's {request.num_tokens} tokens need {self._kvcached_size(need)} of KV cache"
+        size = self._kvcached_size(need)
+        what = f"This request's {request.num_tokens} tokens need {size} of KV cache"
         if need > governor.report.bound:
             error = RequestError(
                 "validation_error",

@@ -8,6 +8,9 @@ class DeviceError(RuntimeError): ...
 class Backend:
     @property
     def granule(self) -> int: ...
+    @property
+    def backed_bytes(self) -> int:
+        """In all reservations on this backend."""
 
 class CudaBackend(Backend):
     @property
@@ -26,6 +29,8 @@ class Reservation:
     def size(self) -> int: ...
     @property
     def backed_bytes(self) -> int: ...
+    @property
+    def views(self) -> int: ...
     def view(self, offset: int, size: int) -> Any:
         """Bytes for any `from_dlpack`. They keep the reservation alive."""
 

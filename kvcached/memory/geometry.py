@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 Extent = tuple[int, int]
@@ -36,6 +38,13 @@ class Geometry:
                 raise ValueError(f"the segment at {offset} overlaps another or splits a granule")
             end = offset + self.capacity * stride
 
+    @classmethod
+    def packed(cls, strides: Sequence[int], capacity: int, granule: int) -> "Geometry":
+        """Segments one after another, each starting on a granule."""
+        sizes = [capacity * stride + -capacity * stride % granule for stride in strides]
+        offsets = accumulate(sizes[:-1], initial=0)
+        return cls(tuple(map(Segment, offsets, strides)), capacity, granule)
+
     @cached_property
     def size(self) -> int:
         """Bytes of address space."""
@@ -59,6 +68,10 @@ class Geometry:
         """The most ids that `size` bytes can back."""
         most = min(self.capacity, size // self.block_bytes)
         return max(0, bisect_right(range(most + 1), size, key=self.bytes_for) - 1)
+
+    def extents(self, start: int, end: int) -> list[Extent]:
+        """The bytes of the ids from `start` up to `end`."""
+        return [(at + start * stride, (end - start) * stride) for at, stride in self.segments]
 
     def granules(self, start: int, end: int) -> list[Extent]:
         """The granules that ids below `end` need and ids below `start` do not."""

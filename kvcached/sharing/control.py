@@ -47,7 +47,7 @@ def tenants() -> list[TenantInfo]:
     >>> sum(tenant.used_bytes for tenant in tenants()) >= 0
     True
     """
-    with closing(Reader(_folder())) as reader:
+    with closing(open_ledger()) as reader:
         return summarize(read_rows(reader))
 
 
@@ -55,6 +55,11 @@ def set_limit(name: str, size: str | int | None, timeout: float = TIMEOUT) -> li
     """Cap a tenant's KV bytes on each of its devices, and wait until it is within the cap.
 
     `None` lifts the cap. Returns the tenant as it is afterwards.
+
+    >>> import kvcached
+    >>> with kvcached.Tenant("job", device="cpu"):
+    ...     set_limit("job", "4GiB")[0].limit_bytes
+    4294967296
     """
     return _command(name, {"limit": size}, timeout=timeout)
 
@@ -72,6 +77,10 @@ def set_weight(name: str, weight: float | str, timeout: float = TIMEOUT) -> list
 def trim(name: str, timeout: float = TIMEOUT) -> list[TenantInfo]:
     """Have a tenant drop its cache and give back what its running requests do not use."""
     return _command(name, {}, timeout=timeout, drop_cache=True)
+
+
+def open_ledger() -> Reader:
+    return Reader(_folder())
 
 
 def read_rows(reader: Reader) -> list[Row]:

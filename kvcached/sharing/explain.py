@@ -18,7 +18,7 @@ def holders(own: Row, snapshot: Snapshot, outsiders: int, now: float) -> str:
     if len(others) > _MOST_NAMED:
         facts.append(f"{len(others) - _MOST_NAMED} smaller tenants hold the rest")
     facts += [f"the live tenant behind {path} cannot be read" for path in snapshot.unreadable]
-    if outsiders:
+    if outsiders := policy.beyond_holds(rows, outsiders):
         facts.append(f"other processes and contexts use {format_size(outsiders)}")
     facts.append(f"tenants may fill {format_size(min(row.ceiling for row in rows))} in all")
     if any(row.budget is not None for row in rows):

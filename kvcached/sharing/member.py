@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from kvcached.errors import LedgerError, OutOfMemory, SettingError
@@ -70,7 +71,7 @@ class Member:
         self.verdict = Verdict()
         self.can_ask_device = False
         """Set it once asking how much is free no longer costs the process a context."""
-        self._timeout = settings.wait_timeout
+        self.timeout = settings.wait_timeout
         self._folder = Folder.of(settings.folder)
         row = joining.first_row(device, settings, default_name, engine)
         self._entry, self._row = joining.join(self._folder, row, exact_name=bool(settings.name))
@@ -79,7 +80,7 @@ class Member:
         self._snapshot = Snapshot()
         self._outsiders = Outsiders()
         self._claims_from = time.monotonic() + QUARANTINE
-        self._mapped = self._commands = self._trim = 0
+        self._mapped = self._commands = self._trim = self._looks = 0
         self._trouble = ""
         self._before, self._after = before, after
         self._changed = threading.Condition()
@@ -98,12 +99,8 @@ class Member:
         """Change the row, and have it published soon."""
         with self._changed:
             old, self._row = self._row, replace(self._row, **fields)
-            if (
-                self._row != old
-                and not self._closed
-                and self._thread is not threading.current_thread()
-            ):
-                os.eventfd_write(self.wakeup, 1)
+            if self._row != old and self._thread is not threading.current_thread():
+                self._poke()
 
     def cover(self, size: int) -> bool:
         """Keep at least `size` KV bytes claimed. False, and no change, if they are not held."""
@@ -117,14 +114,14 @@ class Member:
         """Wait until `size` KV bytes are held for good."""
         self.check(base=size)
         self.update(base=size)
-        self._wait(lambda: self.cover(max(size, self._mapped)), f"{format_size(size)} of KV cache")
+        self.wait(lambda: self.cover(max(size, self._mapped)), f"{format_size(size)} of KV cache")
 
-    def claim_fixed(self, size: int) -> None:
+    def claim_fixed(self, size: int, timeout: float | None = None) -> None:
         """Wait until exactly `size` fixed bytes are held."""
         self.update(fixed_wanted=size, since=time.time())
         try:
             what = f"{format_size(size)} for its weights and activations"
-            self._wait(lambda: self._row.fixed == size, what)
+            self.wait(lambda: self._row.fixed == size, what, timeout)
         except BaseException:
             self.update(fixed_wanted=self._row.fixed)
             raise
@@ -139,10 +136,14 @@ class Member:
         """Wait for a verdict on the row as it is now."""
         with self._changed:
             # One look may be under way already, with the old row.
-            for _ in range(2):
-                seen = self.verdict
-                os.eventfd_write(self.wakeup, 1)
-                self._wait(lambda seen=seen: self.verdict is not seen, "the ledger")  # type: ignore[misc]
+            looks = self._looks + 2
+            while self._looks < looks:
+                self._poke()
+                self.wait(partial(self._has_looked, self._looks + 1), "the ledger")
+
+    def outsiders(self) -> int:
+        """Bytes of the device that the ledger neither counts nor has made room for."""
+        return policy.beyond_holds([self._row, *self._snapshot.rows], self._outsiders.at_most)
 
     def unclaimed(self) -> int:
         """Bytes of the device that nobody holds or uses."""
@@ -153,34 +154,39 @@ class Member:
         text = explain.holders(self._row, self._snapshot, self._outsiders.lasting, time.time())
         return f"{text} {self._trouble}".rstrip()
 
-    def close(self) -> None:
-        """Leave the ledger. Whatever is still mapped then counts as an outsider's."""
+    def wait(self, granted: Callable[[], bool], what: str, timeout: float | None = None) -> None:
+        """Wait until `granted()`, or raise OutOfMemory for want of `what`."""
+        timeout = self.timeout if timeout is None else timeout
         with self._changed:
-            if self._closed or self._row.pid != os.getpid():
-                return
-            self._closed = True
-            os.eventfd_write(self.wakeup, 1)
-            self._changed.notify_all()
-        if self._thread.is_alive():
-            self._thread.join()
-        self._entry.remove()
-        for row in self._snapshot.rows:
-            ring(self._folder, row)
-        self._reader.close()
-        os.close(self.wakeup)
-
-    def _wait(self, granted: Callable[[], bool], what: str) -> None:
-        with self._changed:
-            timeout = self._timeout + max(0.0, self._claims_from - time.monotonic())
-            if not self._changed.wait_for(lambda: self._closed or granted(), timeout):
+            # However short the timeout, what is there for the taking is granted.
+            patience = max(timeout, TICK) + max(0.0, self._claims_from + TICK - time.monotonic())
+            if not self._changed.wait_for(lambda: self._closed or granted(), patience):
                 raise OutOfMemory(
-                    f"{self._row.name} waited {self._timeout:g} s for {what}. {self.holders()}"
+                    f"{self._row.name} waited {timeout:g} s for {what}. {self.holders()}"
                 )
             if self._closed:
                 raise LedgerError(f"{self._row.name} has left the ledger.")
 
+    def close(self, *, wait: bool = True) -> None:
+        """Leave the ledger. Whatever is still mapped then counts as an outsider's."""
+        if self._row.pid != os.getpid():
+            return
+        with self._changed:
+            self._poke()
+            self._closed = True
+            self._changed.notify_all()
+        if wait:
+            self._thread.join()
+
+    def _poke(self) -> None:
+        """With the lock held, which keeps the descriptor open."""
+        if not self._closed:
+            os.eventfd_write(self.wakeup, 1)
+
     def _run(self) -> None:
-        while not self._closed:
+        while self._is_open():
+            with suppress(BlockingIOError):
+                os.eventfd_read(self.wakeup)
             try:
                 self._before()
                 self._look()
@@ -192,14 +198,29 @@ class Member:
                     logger.warning(trouble)
                 self._trouble = trouble
             self._after()
-            poller = select.poll()
-            poller.register(self.wakeup, select.POLLIN)
-            poller.register(self._entry.bell, select.POLLIN)
-            poller.poll(TICK * 1000)
+            if self._is_open():
+                poller = select.poll()
+                poller.register(self.wakeup, select.POLLIN)
+                poller.register(self._entry.bell, select.POLLIN)
+                poller.poll(self._until_next_look() * 1000)
+        self._entry.remove()
+        for row in self._snapshot.rows:
+            ring(self._folder, row)
+        self._reader.close()
+        os.close(self.wakeup)
+
+    def _has_looked(self, times: int) -> bool:
+        return self._looks >= times
+
+    def _is_open(self) -> bool:
+        with self._changed:
+            return not self._closed
+
+    def _until_next_look(self) -> float:
+        quarantine = self._claims_from - time.monotonic()
+        return quarantine if 0 < quarantine < TICK else TICK
 
     def _look(self) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(self.wakeup)
         for message in self._entry.bell.answer():
             self._obey(message)
         now = time.time()
@@ -225,6 +246,7 @@ class Member:
             row = replace(row, fixed=fixed, held=held, outsiders=outsiders)
             self._entry.publish(row)
             self.verdict = self._judge(row, target, plan.pool)
+            self._looks += 1
             self._changed.notify_all()
         if row != self._published:
             self._published = row
@@ -275,7 +297,7 @@ class Member:
             target=target,
             wish_denied=target < row.wanted,
             demand_denied=target < row.demand,
-            reach=policy.within_reach(row, rows, pool),
+            reach=policy.within_reach(row, policy.as_they_stand(rows, row.beat), pool),
             bound=policy.within_reach(row, rows, policy.budget(rows)),
             usable=policy.within_reach(row, [], policy.budget(rows)),
             command=self._commands,

@@ -36,10 +36,17 @@ def budget(rows: Sequence[Row]) -> float:
     return min((row.budget for row in rows if row.budget is not None), default=math.inf)
 
 
+def beyond_holds(rows: Sequence[Row], outsiders: int) -> int:
+    """The outsiders' bytes that no hold has made room for already."""
+    holds = [row for row in rows if row.hold]
+    gained = outsiders - min((row.baseline for row in holds), default=outsiders)
+    return outsiders - max(0, min(gained, sum(row.hold for row in holds)))
+
+
 def device_room(rows: Sequence[Row], outsiders: int) -> int:
     """What the device has for KV caches, after outsiders and all fixed bytes."""
     fixed = sum(max(row.fixed, row.fixed_resident) for row in rows)
-    return min(row.ceiling for row in rows) - outsiders - fixed
+    return min(row.ceiling for row in rows) - beyond_holds(rows, outsiders) - fixed
 
 
 def within_reach(row: Row, rows: Sequence[Row], pool: float) -> int:
@@ -50,10 +57,7 @@ def within_reach(row: Row, rows: Sequence[Row], pool: float) -> int:
 
 def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
     """Floors first, then live demand by turn and by weight, then cache from hottest to coldest."""
-    rows = sorted(
-        (_frozen(row) if is_stopped(row, now) else row for row in rows),
-        key=lambda row: (row.since, row.id),
-    )
+    rows = sorted(as_they_stand(rows, now), key=lambda row: (row.since, row.id))
     room, admitted = _admit_fixed(rows, device_room(rows, outsiders))
     pool = int(min(room, budget(rows)))
     targets = _share_live(rows, pool)
@@ -61,9 +65,16 @@ def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
     return Plan(targets, admitted, pool)
 
 
-def _frozen(row: Row) -> Row:
-    held = row.held
-    return replace(row, fixed_wanted=0, base=held, need=0, demand=held, wanted=held, cache=())
+def as_they_stand(rows: Sequence[Row], now: float) -> list[Row]:
+    """The rows, with all that cannot be given up now counted in `base`."""
+    return [
+        replace(row, fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
+        if is_stopped(row, now)
+        else replace(row, base=row.pinned)
+        if row.pinned > row.base
+        else row
+        for row in rows
+    ]
 
 
 def _capped(row: Row, size: int) -> int:

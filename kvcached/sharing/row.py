@@ -45,11 +45,17 @@ class Row:
     # Claims.
     fixed: int = 0
     held: int = 0
+    hold: int = 0
+    """The part of `fixed` that is room for memory which others allocate."""
+    baseline: int = 0
+    """The outsiders' bytes when the hold began. What they gain after that fills the hold."""
 
     # Wishes, from the most pressing to the least. Each includes those before it.
     fixed_wanted: int = 0
     base: int = 0
-    """KV bytes that cannot be given up."""
+    """KV bytes that the tenant keeps for as long as it lives."""
+    pinned: int = 0
+    """KV bytes that it cannot give up for now."""
     need: int = 0
     """What it takes to run the largest request at all."""
     demand: int = 0

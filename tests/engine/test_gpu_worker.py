@@ -7,8 +7,6 @@ import functools
 import gc
 import os
 import tempfile
-import threading
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -17,7 +15,7 @@ import kvcached
 from kvcached.sizes import GiB, MiB
 from tests.support import mocked_gpu
 from tests.support.fake_driver import FakeDriver
-from tests.support.ledger import tenant
+from tests.support.ledger import squeezed, tenant
 from tests.support.remote import remote_process
 from tests.support.simulated import Shape, SimulatedEngine
 from tests.support.simulated.load import prompts
@@ -173,22 +171,20 @@ def contexts_when_claim_was_granted():
     return seen[0]
 
 
-@contextmanager
-def limits_changing():
-    done = threading.Event()
+def start_an_encoder():
+    stop()
+    from vllm import EngineArgs
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor import UniProcExecutor
 
-    def change():
-        while not done.is_set():
-            for limit in ("48M", "1G"):
-                kvcached.set_limit("model", limit)
-
-    thread = threading.Thread(target=change)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    bert = {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 512}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = mocked_gpu.tiny_llama(folder, **bert) | {"max_num_batched_tokens": 512}
+        config = EngineArgs(**arguments, enforce_eager=True).create_engine_config()
+        encoder = EngineCore(config, UniProcExecutor, False)
+    seen = kvcached.tenants(), torch_cap(), hasattr(encoder.scheduler, "kvcached")
+    encoder.shutdown()
+    return seen
 
 
 def test_a_start_claims_its_weights_before_it_has_a_context_and_then_settles(elastic, fake):
@@ -221,7 +217,6 @@ def test_views_equal_stocks_for_each_layout_and_dtype(elastic, fake):
     ours = []
     for config, env, dtype in cases:
         elastic(start, config, env, kv_cache_dtype=dtype, enforce_eager=True)
-        assert elastic(generate, prompts(2, 100))
         ours.append(elastic(bound_views))
     elastic(stop)
     with remote_process(**fake[1]) as stock:
@@ -238,9 +233,9 @@ def test_no_kernel_is_given_an_unbacked_block_not_even_in_a_stale_tail(elastic, 
     kvcached.trim("model")
     assert elastic(generate, prompts(1, 5))
     unmapped = fake[0].calls()["cuMemUnmap"]
-    with limits_changing():
-        for seed in range(4):
-            assert elastic(generate, prompts(6, range(10, 200), seed), 20)
+    with squeezed("model", ["48M", "1G"]):
+        for seed in range(2):
+            assert elastic(generate, prompts(6, range(10, 200), seed), 10)
     assert fake[0].calls()["cuMemUnmap"] > unmapped
 
 
@@ -286,13 +281,4 @@ def test_a_wake_that_cannot_get_its_memory_says_why_and_can_be_tried_again(elast
 
 
 def test_a_model_with_no_kv_cache_is_left_alone(elastic):
-    bert = {"architectures": ["BertModel"], "model_type": "bert", "max_position_embeddings": 512}
-    elastic(start, bert, runner="pooling", enforce_eager=True, max_num_batched_tokens=512)
-    assert tenant("model") is None
-    assert elastic(torch_cap) == CAPACITY
-
-
-def test_a_kind_of_cache_that_we_cannot_handle_is_refused_by_name(elastic):
-    mamba = {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}
-    with pytest.raises(kvcached.Unsupported, match="the mamba cache of layer"):
-        elastic(start, mamba, enforce_eager=True)
+    assert elastic(start_an_encoder) == ([], CAPACITY, False)

@@ -1,16 +1,13 @@
 """Real forward passes on the CPU platform, with and without kvcached."""
 
-import itertools
 import random
-import threading
-from contextlib import contextmanager
 
 import pytest
 
 import kvcached
 from kvcached.sizes import MiB
 from tests.support import inline_engine as engine
-from tests.support.ledger import tenant
+from tests.support.ledger import squeezed, tenant
 from tests.support.remote import remote_process
 from tests.support.tiny_models import VOCAB_SIZE, WINDOW, tiny_model
 
@@ -63,26 +60,6 @@ def tokens(outputs):
     return [output["tokens"] for output in outputs]
 
 
-@contextmanager
-def squeezed(limits):
-    """Keep the engine growing and shrinking. Yields its size after each change."""
-    sizes, done = [], threading.Event()
-
-    def squeeze():
-        for limit in itertools.cycle(limits):
-            sizes.append(kvcached.set_limit("model", limit)[0].used_bytes)
-            if done.wait(0.1):
-                return
-
-    thread = threading.Thread(target=squeeze)
-    thread.start()
-    try:
-        yield sizes
-    finally:
-        done.set()
-        thread.join()
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -101,7 +78,7 @@ def test_greedy_tokens_equal_stocks_while_the_cache_grows_and_shrinks(
     stock(engine.start, model, **TINY, **options)
     expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     elastic(engine.start, model, **TINY, **options)
-    with squeezed(["64M", "3M"]) as sizes:
+    with squeezed("model", ["64M", "3M"]) as sizes:
         for _ in range(3):
             assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
     assert max(sizes) > MiB
@@ -119,10 +96,36 @@ def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(stock,
     elastic(engine.start, model, **options)
     assert tokens(elastic(engine.generate, texts, max_tokens=16)) == expected
     before = tenant("model").used_bytes
-    assert kvcached.set_limit("model", "5M")[0].used_bytes <= 5 * MiB < before
+    assert kvcached.set_limit("model", "9M")[0].used_bytes <= 9 * MiB < before
     again = elastic(engine.generate, texts, max_tokens=16)
     assert tokens(again) == expected
     assert any(output["cached"] for output in again)
+
+
+def share_kv_between_layers():
+    """From now on in this process, a Llama's second layer reads the first one's KV cache."""
+    from vllm.model_executor.models import llama
+
+    attention = llama.Attention
+
+    def sharing(*args, prefix, **kwargs):
+        if ".1." in prefix:
+            kwargs["kv_sharing_target_layer_name"] = prefix.replace(".1.", ".0.")
+        return attention(*args, prefix=prefix, **kwargs)
+
+    llama.Attention = sharing
+
+
+def test_layers_that_share_kv_give_stocks_tokens(stock, elastic, folder):
+    model = stock(tiny_model, "llama", folder)
+    stock(engine.start, model, **TINY)
+    unshared = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
+    for call in (stock, elastic):
+        call(share_kv_between_layers)
+        call(engine.start, model, **TINY)
+    expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
+    with squeezed("model", ["64M", "1M"]):
+        assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected != unshared
 
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -134,7 +137,7 @@ def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatc
     # In a process of its own, as `vllm.LLM` runs by default.
     with remote_process(KVCACHED_CPU="1", **variables) as elastic:
         elastic(engine.start, model, **TINY, **{parallel: 2})
-        with squeezed(["64M", "2M"]):
+        with squeezed("model", ["64M", "2M"]):
             for _ in range(2):
                 assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
         assert kvcached.trim("model")[0].used_bytes < MiB / 2

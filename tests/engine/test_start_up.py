@@ -34,6 +34,17 @@ def bind_a_copy():
     }
 
 
+def use_chunked_local_attention():
+    from vllm.v1.core.single_type_kv_cache_manager import (
+        ChunkedLocalAttentionManager,
+        FullAttentionManager,
+    )
+
+    FullAttentionManager.layer_config = partial(
+        ChunkedLocalAttentionManager.layer_config, attention_chunk_size=64
+    )
+
+
 def read_mismatched_groups(core):
     from vllm.v1.kv_cache_interface import KVCacheTensor
     from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -99,6 +110,7 @@ def test_other_releases_are_refused_by_name(version):
             },
             "lacks vllm.v1.worker.utils._allocate_kv_cache_buffer",
         ),
+        ({"prepare": use_chunked_local_attention}, "the chunked_local_attention cache of layer"),
         ({"prepare": bind_a_copy}, "lies outside kvcached's reservation"),
         ({"env": {"VLLM_KV_CACHE_LAYOUT": "LHBNC"}}, "layout LHBNC"),
         (

@@ -1,7 +1,7 @@
 """Geometry, chunks and the memory behind them."""
 
 import os
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -18,9 +18,7 @@ CAPACITY = 200
 
 
 def geometry_of(strides, granule, capacity=CAPACITY):
-    sizes = [capacity * stride + -capacity * stride % granule for stride in strides]
-    offsets = accumulate(sizes[:-1], initial=0)
-    return Geometry(tuple(map(Segment, offsets, strides)), capacity, granule)
+    return Geometry.packed(strides, capacity, granule)
 
 
 some_strides = st.lists(st.integers(1, 10_000), min_size=1, max_size=4)

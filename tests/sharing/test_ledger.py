@@ -176,7 +176,7 @@ def test_the_largest_row_fits_its_page_and_comes_back_equal():
     row = Row(
         "f" * 32,
         device="G" * 40,
-        name="𝕏" * 68,
+        name="\U00020000" * 68,
         engine="9" * 20,
         cache=((now, big),) * 25,
         answers=(("c" * 12, 10**9, ""),) * 3 + (("c" * 12, 10**9, "é" * 300),),

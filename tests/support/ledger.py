@@ -1,5 +1,6 @@
 """Looking at the ledger of the `ledger` fixture."""
 
+import itertools
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -46,6 +47,26 @@ def watching(folder):
     thread.start()
     try:
         yield peaks
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def squeezed(name, limits, pause=0.1):
+    """Keep the engine growing and shrinking. Yields its size after each change."""
+    sizes, done = [], threading.Event()
+
+    def squeeze():
+        for limit in itertools.cycle(limits):
+            sizes.append(kvcached.set_limit(name, limit)[0].used_bytes)
+            if done.wait(pause):
+                return
+
+    thread = threading.Thread(target=squeeze)
+    thread.start()
+    try:
+        yield sizes
     finally:
         done.set()
         thread.join()
