@@ -9,6 +9,7 @@ each of them half.
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -171,6 +172,8 @@ def summarize(meter):
 
 
 def main():
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     device = "GPU" if ON_GPU else "CPU"
     console.print(f"Starting two vLLM servers on the {device}, through `kvctl serve`", style="bold")
     with tempfile.TemporaryDirectory(prefix="kvcached-demo-") as folder:

@@ -38,9 +38,14 @@ class Fleet:
         return self.site.config.api_keys or self._inherited_keys
 
     @property
-    def is_ready(self) -> bool:
+    def is_healthy(self) -> bool:
         """One model that is being added or has failed must not take the others out of service."""
         return self.phase == "serving" and any(model.is_up for model in self.models.values())
+
+    @property
+    def is_ready(self) -> bool:
+        """As KServe defines it: every model can answer."""
+        return self.phase == "serving" and all(model.is_up for model in self.models.values())
 
     def accepts(self, headers: Mapping[str, str]) -> bool:
         """Whether a request's headers, or its gRPC metadata, carry a key if one is needed."""

@@ -150,7 +150,7 @@ class _Gateway:
         body: dict[str, object] = {"status": fleet.phase}
         if fleet.accepts(request.headers):
             body["models"] = {name: model.state for name, model in fleet.models.items()}
-        return web.json_response(body, status=200 if fleet.is_ready else 503)
+        return web.json_response(body, status=200 if fleet.is_healthy else 503)
 
     async def metrics(self, request: web.Request) -> web.Response:
         kind = "text/plain; version=0.0.4; charset=utf-8"

@@ -60,6 +60,7 @@ def as_dict(answer):
 def test_the_server_and_its_models_report_their_health(client):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("one", "1", headers=auth())
+    assert not client.is_model_ready("nope", headers=auth())
     assert as_dict(client.get_server_metadata(headers=auth()))["name"] == "kvcached"
 
 

@@ -21,6 +21,7 @@ def test_a_failed_start_shows_its_cause_backs_off_and_leaves_the_others_up(tmp_p
         assert "status 1: ValueError: no such" in refused.json()["error"]["message"]
         assert server.complete("good").status_code == 200
         assert server.http.get("/health").status_code == 200
+        assert server.http.get("/v2/health/ready").status_code == 400
         wait_until(lambda: "Trying again in 2 s" in server.output)
         assert "ValueError: no such" in server.output and "\x1b" not in server.output
 

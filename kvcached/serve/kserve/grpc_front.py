@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -86,8 +86,11 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):
 
     @_guarded
     async def ModelReady(self, request: Any, context: Any) -> Any:
-        target = Target(self.fleet, request.name, request.version)
-        return pb.ModelReadyResponse(ready=target.model.is_up)
+        # Clients poll this for a model that is yet to be added, so an unknown one is no error.
+        with suppress(Refusal):
+            target = Target(self.fleet, request.name, request.version)
+            return pb.ModelReadyResponse(ready=target.model.is_up)
+        return pb.ModelReadyResponse(ready=False)
 
     @_guarded
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
