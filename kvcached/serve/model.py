@@ -183,7 +183,7 @@ class Model:
 
     def _dispatch(self, error: str = "") -> None:
         """Serve the queue in order of arrival. Called whenever a replica changes its state."""
-        hopeless = error and not any(r.state in ("starting", "waking") for r in self.replicas)
+        hopeless = error and all(replica.error for replica in self.replicas)
         while self.queue:
             waiter = self.queue[0]
             if waiter.done():
