@@ -1,5 +1,6 @@
 """One worker's KV memory and its row in the ledger. Knows nothing of vLLM or torch."""
 
+import functools
 import logging
 import threading
 import time
@@ -72,6 +73,8 @@ class Rank:
         backend = self.member.device.backend
         geometry = Geometry(segments, capacity, backend.granule)
         self._smallest = geometry.smallest_chunk
+        # Most of a verdict's figures are the same as last time.
+        self._blocks_within = functools.lru_cache(16)(geometry.blocks_within)
         with self._lock:
             self._backing = Backing(backend, geometry, self.member.wakeup, self._map_seconds.add)
         return geometry
@@ -215,7 +218,7 @@ class Rank:
 
     def _report(self, with_holders: bool = False) -> Report:
         backing, verdict = self.backing, self.member.verdict
-        blocks = backing.geometry.blocks_within
+        blocks = self._blocks_within
         held, target = blocks(verdict.held), blocks(verdict.target)
         backing_off = time.monotonic() < self._retry_at
         if backing_off:

@@ -101,8 +101,11 @@ class ElasticScheduler(_Base):
         return super()._request_blocks_can_be_freed(request)
 
     def _free_request_blocks(self, request: Any) -> None:
-        # vLLM asks the question above here too, for connectors' sake. There are none.
-        self.kv_cache_manager.free(request)
+        # vLLM asks the question above here too, and means whether a connector is done with them.
+        governor = self.kvcached
+        spare, governor.spare_requests = governor.spare_requests, False
+        super()._free_request_blocks(request)
+        governor.spare_requests = spare
 
     def _get_local_prefix_cache_hit(self, *args: Any, **kwargs: Any) -> Any:
         hit = super()._get_local_prefix_cache_hit(*args, **kwargs)

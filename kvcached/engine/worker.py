@@ -104,11 +104,13 @@ class ElasticWorker(_Base):
     def compile_or_warm_up_model(self) -> Any:
         if not self.kvcached_active:
             return super().compile_or_warm_up_model()
+        # Compiles the copy kernel now, not when a neighbour is waiting for memory.
+        self._kvcached_evacuate(Shrink(1, [(1, 0)]))
         # Warm-up invents block ids. Sent to the null block, they need no memory from a neighbour.
         with replaced(self.model_runner.block_tables, "redirect_writes_to_null_block", True):
             times = super().compile_or_warm_up_model()
-        # Compiles the copy kernel now, not when a neighbour is waiting for memory.
-        self._kvcached_evacuate(Shrink(1, [(1, 0)]))
+        # Start clean: no ids in the tables, and zeros in the null block.
+        self._kvcached_evacuate(Shrink(1, []))
         self.kvcached_rank.suspend(remember=False)
         self.kvcached_rank.back(1)
         return times

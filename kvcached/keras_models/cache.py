@@ -81,7 +81,8 @@ def _converter_version() -> list[object]:
         libraries = [importlib.metadata.version(x) for x in ("keras-hub", "keras", "torch")]
     except importlib.metadata.PackageNotFoundError as error:
         raise ValueError(
-            f"Serving a KerasHub preset needs {error.name}: pip install 'kvcached[keras]'."
+            f"Serving a KerasHub preset needs {error.name}: in kvcached's checkout, "
+            "run pip install '.[keras]'."
         ) from None
     sources = sorted((Path(__file__).parent / "convert").rglob("*"))
     return [*libraries, *(x.read_bytes() for x in sources if x.suffix in (".py", ".jinja"))]

@@ -6,6 +6,8 @@ FOOTPRINT_PER_CHUNK = 10
 """A chunk is at most this fraction of what is in use or asked for."""
 CAPACITY_PER_CHUNK = 80
 """Nor more than this fraction of the capacity, since a chunk can only be given up whole."""
+LEAP = 4
+"""But one growth may always be made in this many chunks, of up to this many smallest ones."""
 
 
 class Chunks:
@@ -37,7 +39,9 @@ class Chunks:
 
         Under contention they taper off, so that a small part of the top can be given back cheaply.
         """
-        step, first = self.step(end), len(self._ends)
+        # A request is waiting for a leap from a small size, and smallest chunks would be slow.
+        leap = min((end - self.end) // LEAP // self.smallest, LEAP) * self.smallest
+        step, first = max(self.step(end), leap), len(self._ends)
         while (left := end - self.end) > 0:
             half = max(1, left // 2 // self.smallest) * self.smallest
             size = min(step, half) if contended else step

@@ -67,7 +67,11 @@ class Geometry:
     def blocks_within(self, size: int) -> int:
         """The most ids that `size` bytes can back."""
         most = min(self.capacity, size // self.block_bytes)
-        return max(0, bisect_right(range(most + 1), size, key=self.bytes_for) - 1)
+        if self.bytes_for(most) <= size:
+            return max(0, most)
+        # Rounding up to granules costs each segment less than one.
+        fewest = max(0, min(most, (size - len(self.segments) * self.granule) // self.block_bytes))
+        return max(0, bisect_right(range(most), size, fewest, key=self.bytes_for) - 1)
 
     def extents(self, start: int, end: int) -> list[Extent]:
         """The bytes of the ids from `start` up to `end`."""

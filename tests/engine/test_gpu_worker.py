@@ -32,7 +32,7 @@ HYBRID = {
     "layer_types": ["sliding_attention"] * 3 + ["full_attention"] * 2,
     "sliding_window": 32,
 }
-WIDE = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128}
+WIDE = {"hidden_size": 64, "num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128}
 """A MiB to a block."""
 
 
@@ -215,13 +215,18 @@ def test_views_equal_stocks_for_each_layout_and_dtype(elastic, fake):
         )
     ] + [(HYBRID, {}, "auto")]
     ours = []
+
+    def options(dtype):
+        backend = "TRITON_ATTN" if dtype == "fp8" else "FLASH_ATTN"
+        return {"kv_cache_dtype": dtype, "attention_backend": backend, "enforce_eager": True}
+
     for config, env, dtype in cases:
-        elastic(start, config, env, kv_cache_dtype=dtype, enforce_eager=True)
+        elastic(start, config, env, **options(dtype))
         ours.append(elastic(bound_views))
     elastic(stop)
     with remote_process(**fake[1]) as stock:
         for (config, env, dtype), views in zip(cases, ours, strict=True):
-            stock(start, config, env, kv_cache_dtype=dtype, enforce_eager=True)
+            stock(start, config, env, **options(dtype))
             assert stock(bound_views) == views
 
 

@@ -1,6 +1,9 @@
 """Real forward passes on the CPU platform, with and without kvcached."""
 
+import os
 import random
+import signal
+from contextlib import suppress
 
 import pytest
 
@@ -87,7 +90,7 @@ def test_greedy_tokens_equal_stocks_while_the_cache_grows_and_shrinks(
 def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(stock, elastic):
     model, options = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        {"max_model_len": 512, "dtype": "float32"},
+        {"max_model_len": 512, "dtype": "float32", "block_size": 16},
     )
     texts = ["The lighthouse keeper opened the door and " * n for n in (1, 3, 8)]
     stock(engine.start, model, **options)
@@ -96,24 +99,36 @@ def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(stock,
     elastic(engine.start, model, **options)
     assert tokens(elastic(engine.generate, texts, max_tokens=16)) == expected
     before = tenant("model").used_bytes
-    assert kvcached.set_limit("model", "9M")[0].used_bytes <= 9 * MiB < before
+    assert kvcached.set_limit("model", "7M")[0].used_bytes <= 7 * MiB < before
     again = elastic(engine.generate, texts, max_tokens=16)
     assert tokens(again) == expected
     assert any(output["cached"] for output in again)
 
 
-def share_kv_between_layers():
-    """From now on in this process, a Llama's second layer reads the first one's KV cache."""
-    from vllm.model_executor.models import llama
+def check_that_a_silent_worker_hangs_nobody(elastic, pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(kvcached.LedgerError, match="has not answered"):
+            kvcached.set_limit("model", "32M", timeout=0.5)
+        with pytest.raises(Exception, match=r"(?i)engine"):
+            elastic(engine.generate, tiny_prompts(), **TOKENS)
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
-    attention = llama.Attention
+
+def share_kv_between_layers():
+    """From now on in this process, a model's second layer reads the first one's KV cache."""
+    from vllm.model_executor.layers.attention import Attention
+
+    initialize = Attention.__init__
 
     def sharing(*args, prefix, **kwargs):
         if ".1." in prefix:
             kwargs["kv_sharing_target_layer_name"] = prefix.replace(".1.", ".0.")
-        return attention(*args, prefix=prefix, **kwargs)
+        initialize(*args, prefix=prefix, **kwargs)
 
-    llama.Attention = sharing
+    Attention.__init__ = sharing
 
 
 def test_layers_that_share_kv_give_stocks_tokens(stock, elastic, folder):
@@ -135,10 +150,14 @@ def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatc
     stock(engine.start, model, **TINY)
     expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     # In a process of its own, as `vllm.LLM` runs by default.
-    with remote_process(KVCACHED_CPU="1", **variables) as elastic:
+    patience = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "10"}
+    with remote_process(KVCACHED_CPU="1", **patience, **variables) as elastic:
         elastic(engine.start, model, **TINY, **{parallel: 2})
         with squeezed("model", ["64M", "2M"]):
             for _ in range(2):
                 assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
-        assert kvcached.trim("model")[0].used_bytes < MiB / 2
+        (trimmed,) = kvcached.trim("model")
+        assert trimmed.used_bytes < MiB / 2
+        if parallel == "tensor_parallel_size":
+            check_that_a_silent_worker_hangs_nobody(elastic, trimmed.pid)
         elastic(engine.stop)

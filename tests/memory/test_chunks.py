@@ -38,14 +38,14 @@ def test_overlapping_segments_are_refused():
 
 
 @given(st.integers(1, 64), st.lists(st.tuples(st.integers(1, 20_000), st.booleans())))
-def test_no_chunk_is_more_than_a_tenth_of_what_was_asked_for(smallest, growth):
+def test_no_large_chunk_is_more_than_a_tenth_of_what_was_asked_for(smallest, growth):
     chunks = Chunks(smallest, capacity=10**6)
     for more, contended in growth:
         start = chunks.end
         ends = chunks.push(start + more, contended=contended)
         assert ends[-1] == chunks.end == start + more
         sizes = [high - low for low, high in pairwise([start, *ends])]
-        assert all(0 < size < max(smallest, chunks.end // 10) + smallest for size in sizes)
+        assert all(0 < size < max(4 * smallest, chunks.end // 10) + smallest for size in sizes)
         if contended:
             assert sizes[-1] < 2 * smallest
 

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test quick lint install
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+# The tests that start no engine.
+quick: $(INSTALLED)
+	$(BIN)/pytest -m "not engine"
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+# Compiling now halves the time that each engine takes to start.
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraints constraints.txt --reinstall-package kvcached \
+		--editable ".[vllm,keras,serve,kserve,dev]"
+	touch $@
