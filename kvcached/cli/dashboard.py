@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate, cycle, pairwise
 from typing import NamedTuple
 
@@ -40,7 +41,9 @@ class Dashboard:
         self._history: dict[tuple[str, str], deque[int]] = {}
 
     def sample(self, rows: list[Row]) -> None:
-        by_device: dict[str, list[Row]] = defaultdict(list, {key: [] for key in gauge.gpu_keys()})
+        by_device: dict[str, list[Row]] = defaultdict(list)
+        with suppress(Unsupported):
+            by_device.update({key: [] for key in gauge.gpu_keys()})
         for row in rows:
             by_device[row.device].append(row)
         self._panels = [_panel(key, its) for key, its in (by_device or {"host": []}).items()]

@@ -42,8 +42,12 @@ def gpu_keys() -> list[str]:
         _start_nvml()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         return list(map(pynvml.nvmlDeviceGetUUID, handles))
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
+    except pynvml.NVMLError as error:
+        raise Unsupported(
+            f"NVML cannot list the GPUs: {error}. Repair the driver, or set KVCACHED_CPU=1."
+        ) from None
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from kvcached.errors import SettingError
 
 _MODULES = {
-    "serve": "aiohttp msgspec prometheus_client pydantic pynvml python_multipart uvloop yaml",
+    "serve": "aiohttp msgspec prometheus_client pydantic python_multipart uvloop yaml",
     "kserve": "grpc tritonclient",
     "vllm": "vllm",
 }
@@ -17,4 +17,6 @@ def missing(extra: str) -> list[str]:
 
 def require(extra: str) -> None:
     if modules := missing(extra):
-        raise SettingError(f"This needs {', '.join(modules)}: pip install 'kvcached[{extra}]'")
+        raise SettingError(
+            f"This needs {', '.join(modules)}: in the checkout, run pip install '.[{extra}]'."
+        )

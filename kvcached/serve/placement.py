@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-import pynvml
-
-from kvcached.errors import LedgerError, SettingError
+from kvcached.errors import LedgerError, SettingError, Unsupported
+from kvcached.memory import gauge
 from kvcached.serve import arguments
 from kvcached.serve.config import ModelSpec
 from kvcached.sharing import control
@@ -19,17 +18,9 @@ def visible_gpus() -> list[str]:
     try:
         if switch("KVCACHED_CPU"):
             return []
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except ValueError as error:
+        uuids = gauge.gpu_keys()
+    except (ValueError, Unsupported) as error:
         raise SettingError(str(error)) from None
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return []
-    except pynvml.NVMLError as error:
-        raise SettingError(
-            f"NVML cannot list the GPUs: {error}. Repair the driver, or set KVCACHED_CPU=1."
-        ) from None
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return uuids
     visible = []
@@ -74,8 +65,8 @@ def _room(gpus: Sequence[str]) -> dict[str, int]:
     room = dict.fromkeys(gpus, 1)
     for gpu in gpus:
         # A container may not be allowed to ask about a MIG instance.
-        with suppress(pynvml.NVMLError):
-            room[gpu] += pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu)).free
+        with suppress(Unsupported):
+            room[gpu] += gauge.read(gpu).free_bytes
     with suppress(LedgerError):
         for tenant in control.tenants():
             if tenant.device in room:

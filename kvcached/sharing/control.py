@@ -1,7 +1,6 @@
 """Looking at tenants and steering them, from any process."""
 
 import difflib
-import json
 import time
 import uuid
 from collections import defaultdict
@@ -11,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcached.errors import LedgerError, SettingError
-from kvcached.settings import Settings, parse_setting
-from kvcached.sharing import policy
+from kvcached.settings import Settings
+from kvcached.sharing import commands, policy
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, ring
 from kvcached.sharing.row import Row
@@ -121,12 +120,8 @@ def _folder() -> Folder:
 def _command(
     name: str, changes: dict[str, Any], *, timeout: float, drop_cache: bool = False
 ) -> list[TenantInfo]:
-    for key, value in changes.items():
-        parse_setting(key, value)
-    folder, command_id = _folder(), uuid.uuid4().hex[:12]
-    # As text, since each rank reads a share as one of its own device.
-    values = {key: str(value).strip() for key, value in changes.items()}
-    message = json.dumps({"id": command_id, "set": values, "trim": drop_cache}).encode()
+    folder, command_id = _folder(), uuid.uuid4().hex[: commands.ID_LENGTH]
+    message = commands.encode(command_id, changes, drop_cache)
     with closing(Reader(folder)) as reader:
         rows = _await_effect(
             name, command_id, reader, lambda row: ring(folder, row, message), timeout

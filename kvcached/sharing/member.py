@@ -1,6 +1,5 @@
 """One process's membership of one device's ledger, kept up by a thread of its own."""
 
-import json
 import logging
 import os
 import select
@@ -14,13 +13,13 @@ from typing import Any
 
 from kvcached.errors import LedgerError, OutOfMemory, SettingError
 from kvcached.memory.device import Device
-from kvcached.settings import Settings, parse_setting
-from kvcached.sharing import explain, joining, policy
+from kvcached.settings import Settings
+from kvcached.sharing import commands, explain, joining, policy
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, Snapshot, ring
 from kvcached.sharing.outsiders import Outsiders
 from kvcached.sharing.row import Row
-from kvcached.sizes import Size, format_size
+from kvcached.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,6 @@ TICK = 0.2
 QUARANTINE = 2.5 * TICK
 """Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
 came, the other tenants have put their rows back by then."""
-_ANSWERS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -128,9 +126,8 @@ class Member:
 
     def check(self, **fields: Any) -> None:
         """Raise SettingError if the row could not hold with these changes."""
-        row = replace(self._row, **fields)
-        if reason := joining.objection(row, self._snapshot.rows, self._outsiders.lasting):
-            raise SettingError(f"Cannot start {row.name}: {reason}")
+        if reason := self._objection(**fields):
+            raise SettingError(f"Cannot start {self._row.name}: {reason}")
 
     def await_verdict(self) -> None:
         """Wait for a verdict on the row as it is now."""
@@ -313,32 +310,16 @@ class Member:
                 ring(self._folder, other)
 
     def _obey(self, message: bytes) -> None:
-        try:
-            command = json.loads(message)
-            command_id, trim = str(command["id"]), bool(command["trim"])
-            changes = {key: parse_setting(key, value) for key, value in command["set"].items()}
-        except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
+        command = commands.decode(message, self.device.total_bytes)
+        if command is None or any(command.id == answer[0] for answer in self._row.answers):
             return
-        if any(command_id == answer[0] for answer in self._row.answers):
-            return
-        error, total = "", self.device.total_bytes
-        changes = {
-            key: value.of(total) if isinstance(value, Size) else value
-            for key, value in changes.items()
-            if key in _SETTABLE
-        }
-        if changes:
-            changed = replace(self._row, **changes)
-            error = joining.objection(changed, self._snapshot.rows, self._outsiders.lasting)
+        error = self._objection(**command.changes) if command.changes else ""
         self._commands += 1
-        if trim:
+        if command.trim:
             self._trim = self._commands
-        # The row has room for one error. Whoever asked reads it within milliseconds.
-        earlier = [
-            (each, number, text and "it cannot hold.") for each, number, text in self._row.answers
-        ]
-        answers = (*earlier, (command_id[:12], self._commands, error[:300]))
-        self.update(answers=answers[-_ANSWERS_KEPT:], **({} if error else changes))
+        answers = commands.answered(self._row.answers, (command.id, self._commands, error))
+        self.update(answers=answers, **({} if error else command.changes))
 
-
-_SETTABLE = ("floor", "limit", "weight")
+    def _objection(self, **fields: Any) -> str:
+        row = replace(self._row, **fields)
+        return joining.objection(row, self._snapshot.rows, self._outsiders.lasting)

@@ -20,14 +20,16 @@ from tests.support.waiting import wait_until
 _NVML = """
 from types import SimpleNamespace
 class NVMLError(Exception): pass
-NVMLError_LibraryNotFound = NVMLError_DriverNotLoaded = NVMLError
+NVMLError_LibraryNotFound = NVMLError_DriverNotLoaded = NVMLError_NotFound = NVMLError
 FREE = {free}
 nvmlInit = lambda: None
 nvmlDeviceGetCount = lambda: len(FREE)
 nvmlDeviceGetHandleByIndex = int
 nvmlDeviceGetUUID = "GPU-{{}}".format
 nvmlDeviceGetHandleByUUID = lambda uuid: int(uuid[4:])
-nvmlDeviceGetMemoryInfo = lambda index: SimpleNamespace(free=FREE[index])
+nvmlDeviceGetName = str
+nvmlMemory_v2 = 2
+nvmlDeviceGetMemoryInfo = lambda n, version: SimpleNamespace(free=FREE[n], total=0, reserved=0)
 """
 
 

@@ -117,4 +117,4 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda module: None)
     result = CliRunner().invoke(app, ["serve", "models.yaml"])
     assert result.exit_code == 2
-    assert "pip install 'kvcached[serve]'" in result.stderr
+    assert "pip install '.[serve]'" in result.stderr
