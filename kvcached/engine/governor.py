@@ -135,6 +135,7 @@ class Governor:
             since=since,
             cache=queue.ages(),
             applied=self._applied,
+            short=self.short,
             starved_seconds=self._starved_seconds,
         )
 

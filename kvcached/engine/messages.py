@@ -25,6 +25,8 @@ class Usage:
     since: float
     cache: tuple[tuple[float, int], ...]
     applied: int
+    short: bool
+    """A request is left out for lack of blocks."""
     starved_seconds: float = field(default=0.0, compare=False)
 
 

@@ -155,7 +155,7 @@ class Rank:
                 # While it waits for fixed bytes, the row's turn is that wait's.
                 **({} if self._state else {"since": usage.since}),
             )
-            self._reported = self._report(with_holders=usage.need > backing.ready)
+            self._reported = self._report(with_holders=usage.short)
             return self._reported
 
     def close(self) -> None:

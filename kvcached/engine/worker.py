@@ -148,9 +148,12 @@ class ElasticWorker(_Base):
 
     def _kvcached_claim_to_start(self, weight_bytes: int) -> None:
         member = self.kvcached_rank.member
-        # A model that nearly fills the device gets what there is.
-        spare = max(0, member.row.ceiling - weight_bytes)
-        member.claim_fixed(weight_bytes + min(self._kvcached_allowance(weight_bytes), spare // 2))
+        usual = min(
+            self._kvcached_allowance(weight_bytes), (member.row.ceiling - weight_bytes) // 2
+        )
+        # The usual allowance is generous, and must not keep out a model that would fit.
+        allowance = max(0, usual // 4, min(usual, (member.room_to_start() - weight_bytes) // 2))
+        member.claim_fixed(weight_bytes + allowance)
 
     def _kvcached_plannable(self, available: int) -> int:
         """vLLM plans for the whole device, since limits change. Only auto-fit heeds them."""

@@ -45,9 +45,7 @@ def objection(row: Row, neighbours: list[Row], outsiders: int = 0) -> str:
             f"({format_size(row.guaranteed)})."
         )
     rows = [row, *neighbours]
-    # A start-up's allowance is soon given back, so only what it has resident counts.
-    settled = [replace(r, fixed=0) if r.state == "starting" else r for r in rows]
-    return explain.floors_that_do_not_fit(rows, policy.device_room(settled, outsiders))
+    return explain.floors_that_do_not_fit(rows, policy.device_room(policy.settled(rows), outsiders))
 
 
 def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:

@@ -28,6 +28,7 @@ TICK = 0.2
 QUARANTINE = 2.5 * TICK
 """Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
 came, the other tenants have put their rows back by then."""
+LONGEST_START = 1800.0
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,21 @@ class Member:
         self.wait(lambda: self.cover(max(size, self._mapped)), f"{format_size(size)} of KV cache")
 
     def claim_fixed(self, size: int, timeout: float | None = None) -> None:
-        """Wait until exactly `size` fixed bytes are held."""
-        self.update(fixed_wanted=size, since=time.time())
+        """Wait until exactly `size` fixed bytes are held.
+
+        The default timeout is renewed while a neighbour is starting, and so has some to return.
+        """
+        self.update(fixed_wanted=size, since=(began := time.time()))
+        what = f"{format_size(size)} for its weights and activations"
         try:
-            what = f"{format_size(size)} for its weights and activations"
-            self.wait(lambda: self._row.fixed == size, what, timeout)
+            while self._row.fixed != size:
+                now = time.time()
+                starting = any(policy.is_starting(row, now) for row in self._snapshot.rows)
+                try:
+                    self.wait(lambda: self._row.fixed == size, what, timeout)
+                except OutOfMemory:
+                    if timeout is not None or not starting or now > began + LONGEST_START:
+                        raise
         except BaseException:
             self.update(fixed_wanted=self._row.fixed)
             raise
@@ -141,6 +152,13 @@ class Member:
     def outsiders(self) -> int:
         """Bytes of the device that the ledger neither counts nor has made room for."""
         return policy.beyond_holds([self._row, *self._snapshot.rows], self._outsiders.at_most)
+
+    def room_to_start(self) -> int:
+        """Bytes for this tenant, once other starts have settled and all cache is given up."""
+        self.await_verdict()
+        rows = [replace(self._row, fixed=0, fixed_resident=0), *self._snapshot.rows]
+        room = policy.device_room(policy.settled(rows), self._outsiders.lasting)
+        return room - sum(row.guaranteed for row in rows)
 
     def unclaimed(self) -> int:
         """Bytes of the device that nobody holds or uses."""

@@ -32,6 +32,18 @@ def is_stopped(row: Row, now: float) -> bool:
     return now - row.beat > STOPPED_AFTER
 
 
+def is_starting(row: Row, now: float) -> bool:
+    """Whether it is loading or warming up, and waits for nobody."""
+    return (
+        row.state == "starting" and row.fixed == row.fixed_wanted > 0 and not is_stopped(row, now)
+    )
+
+
+def settled(rows: Sequence[Row]) -> list[Row]:
+    """A start-up's allowance is soon given back, so only what it has resident counts."""
+    return [replace(row, fixed=0) if row.state == "starting" else row for row in rows]
+
+
 def budget(rows: Sequence[Row]) -> float:
     return min((row.budget for row in rows if row.budget is not None), default=math.inf)
 

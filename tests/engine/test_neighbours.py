@@ -295,7 +295,9 @@ def test_a_start_takes_a_neighbours_cache_for_its_weights(start, driver):
     serve(a, prompts(36, 600))
     assert driver.used() > 600 * MiB
     start("b", driver=driver, shape=Shape(weight_bytes=300 * MiB))
-    assert driver.used() + 512 * MiB <= 0.95 * driver.capacity
+    claimed = sum(each.fixed_bytes + each.used_bytes for each in kvcached.tenants())
+    assert driver.used() < claimed <= 0.95 * driver.capacity
+    assert tenant("b").fixed_bytes > 300 * MiB
     serve(a, prompts(2, 600))
 
 
@@ -307,3 +309,9 @@ def test_a_start_that_cannot_fit_names_the_holders_and_costs_them_nothing(start,
         start("b", driver=driver, shape=Shape(weight_bytes=300 * MiB), wait_timeout=1)
     assert driver.used() == before
     assert tenant("b") is None
+
+
+def test_a_small_model_starts_in_less_room_than_the_usual_allowance(start, driver):
+    start("a", driver=driver, shape=Shape(weight_bytes=400 * MiB))
+    serve(start("b", driver=driver, shape=Shape(weight_bytes=40 * MiB)), prompts(4, 200))
+    assert tenant("b").fixed_bytes < 256 * MiB

@@ -3,7 +3,8 @@
 import os
 import random
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from unittest import mock
 
 import pytest
 
@@ -117,8 +118,8 @@ def check_that_a_silent_worker_hangs_nobody(elastic, pid):
             os.kill(pid, signal.SIGKILL)
 
 
-def share_kv_between_layers():
-    """From now on in this process, a model's second layer reads the first one's KV cache."""
+def start_sharing_kv(model):
+    """The model's second layer reads the first one's KV cache."""
     from vllm.model_executor.layers.attention import Attention
 
     initialize = Attention.__init__
@@ -128,7 +129,8 @@ def share_kv_between_layers():
             kwargs["kv_sharing_target_layer_name"] = prefix.replace(".1.", ".0.")
         initialize(*args, prefix=prefix, **kwargs)
 
-    Attention.__init__ = sharing
+    with mock.patch.object(Attention, "__init__", sharing):
+        engine.start(model, **TINY)
 
 
 def test_layers_that_share_kv_give_stocks_tokens(stock, elastic, folder):
@@ -136,8 +138,7 @@ def test_layers_that_share_kv_give_stocks_tokens(stock, elastic, folder):
     stock(engine.start, model, **TINY)
     unshared = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     for call in (stock, elastic):
-        call(share_kv_between_layers)
-        call(engine.start, model, **TINY)
+        call(start_sharing_kv, model)
     expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     with squeezed("model", ["64M", "1M"]):
         assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected != unshared
@@ -151,7 +152,9 @@ def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatc
     expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     # In a process of its own, as `vllm.LLM` runs by default.
     patience = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "10"}
-    with remote_process(KVCACHED_CPU="1", **patience, **variables) as elastic:
+    with remote_process(KVCACHED_CPU="1", **patience, **variables) as elastic, ExitStack() as stack:
+        # The child cannot exit while its engine runs.
+        stack.callback(elastic, engine.stop)
         elastic(engine.start, model, **TINY, **{parallel: 2})
         with squeezed("model", ["64M", "2M"]):
             for _ in range(2):
@@ -160,4 +163,3 @@ def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatc
         assert trimmed.used_bytes < MiB / 2
         if parallel == "tensor_parallel_size":
             check_that_a_silent_worker_hangs_nobody(elastic, trimmed.pid)
-        elastic(engine.stop)

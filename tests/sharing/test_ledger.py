@@ -211,3 +211,16 @@ def test_a_default_folder_that_others_could_use_is_refused(tmp_path, flaw):
     for use in (Folder.create, Folder.names):
         with pytest.raises(kvcached.LedgerError, match="not a folder private to this user"):
             use(Folder(path, private=True))
+
+
+def test_a_start_outwaits_its_timeout_while_a_neighbour_is_starting(join):
+    first, second = join(), join(wait_timeout=0.1)
+    size = first.unclaimed() * 2 // 3
+    first.claim_fixed(size)
+    second.await_verdict()
+    waiter = threading.Thread(target=second.claim_fixed, args=(size,))
+    waiter.start()
+    holds_for(waiter.is_alive, 1.5)
+    first.claim_fixed(MiB)
+    waiter.join()
+    assert second.row.fixed == size
