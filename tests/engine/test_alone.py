@@ -161,7 +161,7 @@ def test_a_request_that_can_never_fit_says_why_and_holds_up_nobody(start):
 
 
 def test_usage_is_the_live_share_of_the_limit_whatever_is_backed(start):
-    engine = start("a", limit=101 * Shape().block_bytes, step_time=StepTime(0.02))
+    engine = start("a", limit=101 * Shape().block_bytes, step_time=StepTime(0.08))
     (running,) = engine.submit(prompts(1, 16 * 19 + 1), 15)
     wait_until(lambda: engine.call(usage) == 0.2)
     running.result()
@@ -179,13 +179,13 @@ def test_reset_prefix_cache_empties_the_cache(start):
 
 def test_a_pause_gives_up_the_cache_and_kept_requests_finish_after_it(start):
     engine, batch = start("a", step_time=StepTime(0.005)), prompts(4, 300)
-    running = engine.submit(batch, 100)
+    running = engine.submit(batch, 300)
     wait_until(lambda: tenant("a").live_bytes > MiB)
     engine.call(sleep)
     wait_until(lambda: tenant("a").used_bytes == 2 * Shape().block_bytes)
     engine.call(wake)
     for prompt, future in zip(batch, running, strict=True):
-        check(engine, prompt, future.result(60), 100)
+        check(engine, prompt, future.result(60), 300)
 
 
 def test_an_idle_engine_gives_up_its_cache_unasked(start):
