@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test quick lint install
+.PHONY: demo test test-all quick lint install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -10,9 +10,12 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/pytest
 
+test-all: lint
+	$(BIN)/pytest -m ""
+
 # The tests that start no engine.
 quick: $(INSTALLED)
-	$(BIN)/pytest -m "not engine"
+	$(BIN)/pytest -m "not engine and not extended"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

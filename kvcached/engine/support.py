@@ -40,13 +40,10 @@ def check_config(config: Any) -> None:
         f"the KV connector {transfer and transfer.kv_connector}": transfer is not None,
         "HiSparse": config.attention_config.hisparse_config is not None,
         "auxiliary outputs": config.aux_output_config.enabled,
-        "speculative decoding": config.speculative_config is not None,
-        "data parallelism": parallel.data_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "elastic expert parallelism": parallel.enable_elastic_ep,
-        "several nodes": parallel.nnodes > 1,
-        f"the executor {executor}": executor not in ("uni", "mp"),
+        f"the executor {executor}": executor not in ("uni", "mp", "ray"),
         "a GPU engine with vLLM's extensible KV cache turned off": on_gpu
         and not cache.enable_extensible_kv_cache
         and cache.kv_cache_memory_bytes is None
