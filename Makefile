@@ -20,6 +20,7 @@ quick: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 install: $(INSTALLED)
@@ -32,5 +33,5 @@ $(BIN)/uv:
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraints constraints.txt --reinstall-package kvcached \
-		--editable ".[vllm,keras,serve,kserve,dev]"
+		--editable ".[vllm,keras,serve,kserve,ray,dev]"
 	touch $@

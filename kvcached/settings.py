@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvcached import sizes
 from kvcached.errors import SettingError
-from kvcached.sizes import Size, parse_size
+from kvcached.sizes import ACCEPTED, Size, parse_size
 
 NAME_CHARACTERS = r"\w.:@+/-"
 MAX_NAME_LENGTH = 64
@@ -80,10 +79,10 @@ def _tokens(text: str) -> int | None:
     return None if count == -1 else count
 
 
-_SIZE_OR_NONE = _or_none(parse_size), f"{sizes.ACCEPTED}, or none"
+_SIZE_OR_NONE = _or_none(parse_size), f"{ACCEPTED}, or none"
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "KVCACHED_IPC_NAME": ("name", _name, f"up to {MAX_NAME_LENGTH} letters, digits and _.:@+/-"),
-    "KVCACHED_FLOOR": ("floor", parse_size, sizes.ACCEPTED),
+    "KVCACHED_FLOOR": ("floor", parse_size, ACCEPTED),
     "KVCACHED_LIMIT": ("limit", *_SIZE_OR_NONE),
     "KVCACHED_WEIGHT": ("weight", _number(1e-6, 1e6), "a number above 0, up to a million"),
     "KVCACHED_GPU_UTILIZATION": ("utilization", _share, "a share from 0.01 to 1, or 1% to 100%"),

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kvcached import extras
 from kvcached.api.heap import Heap
 from kvcached.api.region import as_bytes
 from kvcached.api.tenant import Tenant
-from kvcached.errors import Misuse, Unsupported
+from kvcached.errors import Misuse
 
 
 def cupy_allocator(tenant: Tenant) -> Callable[[int], Any]:
@@ -20,10 +21,9 @@ def cupy_allocator(tenant: Tenant) -> Callable[[int], Any]:
     >>> tenant = kvcached.Tenant("job", device="cuda:0")  # doctest: +SKIP
     >>> cupy.cuda.set_allocator(kvcached.cupy_allocator(tenant))  # doctest: +SKIP
     """
-    try:
-        import cupy
-    except ImportError:
-        raise Unsupported('CuPy is not installed: run pip install ".[cupy]".') from None
+    extras.require("cupy")
+    import cupy
+
     if (ordinal := tenant._account.device.ordinal) is None:
         raise Misuse("CuPy needs a tenant on a GPU.")
 

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from kvcached import extras
 from kvcached.errors import KvcachedError, Unsupported
 from kvcached.memory.device import cuda_device
 from kvcached.settings import Settings, unknown_variables
@@ -106,18 +107,15 @@ def _ledger() -> Iterator[tuple[str, ...]]:
 
 
 def _vllm() -> Iterator[tuple[str, ...]]:
-    try:
-        version = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        yield FAILED, "vLLM is not installed here.", 'Run pip install ".[vllm]".'
-        return
+    extras.require("vllm")
+    version = importlib.metadata.version("vllm")
     # In a process of its own, and on the CPU platform, so that no GPU is touched.
     env = os.environ | {"ENABLE_KVCACHED": "1", "KVCACHED_CPU": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
     result = subprocess.run(
         [sys.executable, "-c", _LOAD_PLUGIN], env=env, capture_output=True, text=True
     )
     if result.returncode:
-        fix = 'Reinstall both into one environment: pip install ".[vllm]".'
+        fix = f"Reinstall both into one environment: {extras.install_command('vllm')}"
         yield FAILED, f"vLLM {version}: {result.stderr.strip().rpartition(chr(10))[2]}", fix
     else:
         yield OK, f"vLLM {version} loads the plugin, and has every hook that it needs."

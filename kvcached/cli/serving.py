@@ -36,7 +36,7 @@ def serve(
     check: Annotated[bool, typer.Option("--check", help="Validate the file and stop.")] = False,
 ) -> None:
     """Serve the models in a file behind one OpenAI-compatible endpoint."""
-    from kvcached.serve import extras
+    from kvcached import extras
 
     with errors_as_exit_codes():
         extras.require("serve")

@@ -20,8 +20,9 @@ from pydantic import (
     model_validator,
 )
 
+from kvcached import extras
 from kvcached.errors import SettingError
-from kvcached.serve import arguments, extras
+from kvcached.serve import arguments
 from kvcached.serve.document import Document, Place
 from kvcached.settings import Settings, parse_setting
 from kvcached.sizes import MiB, parse_size

@@ -14,8 +14,9 @@ from typing import Any
 import uvloop
 from aiohttp import web
 
+from kvcached import extras
 from kvcached.errors import KvcachedError
-from kvcached.serve import config, extras, gateway, pressure, rendezvous
+from kvcached.serve import config, gateway, pressure, rendezvous
 from kvcached.serve.commands import Commands
 from kvcached.serve.config import Address, Config
 from kvcached.serve.fleet import Fleet

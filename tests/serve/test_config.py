@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from kvcached import SettingError
+from kvcached import SettingError, extras
 from kvcached.cli.kvctl import app
-from kvcached.serve import config, extras
+from kvcached.serve import config
 
 MODEL = "models:\n  a:\n    model: m\n"
 
@@ -117,4 +117,4 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda module: None)
     result = CliRunner().invoke(app, ["serve", "models.yaml"])
     assert result.exit_code == 2
-    assert "pip install '.[serve]'" in result.stderr
+    assert extras.install_command("serve") in result.stderr
