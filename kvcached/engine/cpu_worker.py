@@ -23,6 +23,16 @@ class CpuWorker(ElasticWorker):
         room = min(row.ceiling, int(row.device_bytes * share)) - row.fixed
         return self._kvcached_plannable(room)
 
+    def sleep(self, level: int = 1) -> None:
+        super().sleep(level)
+        if self.kvcached_active:
+            self.kvcached_rank.set_state("sleeping")
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        super().wake_up(tags)
+        if self.kvcached_active:
+            self.kvcached_rank.set_state(None)
+
     def _kvcached_device(self) -> Device:
         return host_device()
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from kvcached.engine import offload
 from kvcached.engine.demand import Demand
 from kvcached.engine.link import Link
 from kvcached.engine.messages import Grow, Order, Report, Shrink, Usage
@@ -173,23 +174,25 @@ class Governor:
                 pass
         else:
             self._owing_since = None
-        end = max(goal, chunks.at_least(pool.live))
+        end = max(goal, self._smallest_end())
         return self._shrink(end) if end < pool.num_gpu_blocks else None
 
     def _has_something_to_release(self) -> bool:
-        pool = self.pool
-        return (
-            self._chunks.at_least(pool.live) < self._chunks.end or pool.free_block_queue.cached > 0
-        )
+        return self._smallest_end() < self._chunks.end or self.pool.free_block_queue.cached > 0
+
+    def _smallest_end(self) -> int:
+        # A request that is being loaded cannot be preempted, so it keeps the room to finish.
+        return self._chunks.at_least(self.pool.live + self._scheduler._parked_reserved_blocks)
 
     def _drop_cache(self) -> Order:
         self.pool.trim_cache(0)
-        end = self._chunks.at_least(self.pool.live)
+        end = self._smallest_end()
         return self._shrink(end) if end < self._chunks.end else None
 
     def _shrink(self, end: int) -> Shrink:
         self._chunks.pop(end)
-        return Shrink(end, self._resize(end))
+        order = Shrink(end, self._resize(end))
+        return offload.follow(self._scheduler, order) if self._scheduler.connector else order
 
     def _resize(self, size: int) -> list[tuple[int, int]]:
         watermark = self._scheduler.scheduler_config.watermark

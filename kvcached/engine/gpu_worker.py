@@ -62,8 +62,18 @@ class GpuWorker(ElasticWorker):
         return times
 
     def extend_kv_cache(self, num_blocks: int) -> None:
-        self.model_runner.extensible_kv_cache.buffer.serving = True
-        with seams.GPU_BIND.wrapped(self._kvcached_bind):
+        cache = self.model_runner.extensible_kv_cache
+        cache.buffer.serving = True
+
+        def within_what_is_backed(profile: Callable[..., None], runner: Any) -> None:
+            with seams.replaced(cache, "num_committed_blocks", self.kvcached_rank.backing.ready):
+                profile(runner)
+            self._kvcached_start_clean()
+
+        with (
+            seams.GPU_BIND.wrapped(self._kvcached_bind),
+            seams.PROFILE_VERIFICATION.wrapped(within_what_is_backed),
+        ):
             super().extend_kv_cache(num_blocks)
 
     def sleep(self, level: int = 1) -> None:

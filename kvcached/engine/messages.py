@@ -1,15 +1,25 @@
 """What the scheduler and its workers tell each other. Sizes are blocks, the null block included."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
 class Welcome(NamedTuple):
     """A worker's answer to the scheduler's first call."""
 
+    id: str
     name: str
     smallest_chunk: int
     block_bytes: int
+
+
+class Brief(NamedTuple):
+    """The part of a message that is for one rank."""
+
+    applied: int
+    """By its own count of commands: one given on another host does not reach it."""
+    most: int | None
+    """What a poorer rank can get. More would be of no use."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,16 @@ class Usage:
     short: bool
     """A request is left out for lack of blocks."""
     starved_seconds: float = field(default=0.0, compare=False)
+    briefs: dict[str, Brief] = field(default_factory=dict)
+    """By row id. `Ranks` fills them in."""
 
 
 class Shrink(NamedTuple):
     end: int
     moves: list[tuple[int, int]]
     """Blocks to copy first, from above `end` to below it."""
+    transfers: frozenset[int] = frozenset()
+    """Offloading jobs to wait for before that."""
 
 
 class Grow(NamedTuple):
@@ -64,22 +78,49 @@ class Report:
     holders: str = field(default="", compare=False)
 
 
-def combine(reports: list[Report]) -> Report:
+class Ranks:
+    """Lets the scheduler deal with any number of workers as with one."""
+
+    def __init__(self, ids: list[str]) -> None:
+        self._reports = dict.fromkeys(ids, Report())
+        self._applied = dict.fromkeys(ids, 0)
+        self._most: dict[str, int] = {}
+        self.have_news = False
+        """There is something to tell them, even if the scheduler has nothing."""
+
+    def brief(self, usage: Usage) -> Usage:
+        commands = {rank: report.command for rank, report in self._reports.items()}
+        if usage.applied == sum(commands.values()):
+            self._applied = commands
+        briefs = {rank: Brief(self._applied[rank], self._most.get(rank)) for rank in commands}
+        return replace(usage, briefs=briefs)
+
+    def hear(self, reports: list[Report]) -> Report:
+        self._reports = dict(zip(self._reports, reports, strict=True))
+        denied = {r: report.target for r, report in self._reports.items() if report.wish_denied}
+        poorest = min(denied, key=denied.__getitem__, default=None)
+        # The poorest goes on asking for everything, or nobody would learn that there is more.
+        most = {rank: denied[poorest] for rank in self._reports if poorest and rank != poorest}
+        self.have_news, self._most = most != self._most, most
+        return _combine(reports)
+
+
+def _combine(reports: list[Report]) -> Report:
     """An engine has what its poorest rank has."""
     if len(reports) == 1:
         return reports[0]
-    poorest = min(reports, key=lambda report: (report.held, report.target))
+    poorest = min(reports, key=lambda report: (not report.wish_denied, report.target, report.held))
     return Report(
         ready=min(report.ready for report in reports),
         failed=any(report.failed for report in reports),
-        held=poorest.held,
+        held=min(report.held for report in reports),
         target=min(report.target for report in reports),
         wish_denied=any(report.wish_denied for report in reports),
         demand_denied=any(report.demand_denied for report in reports),
         reach=min(report.reach for report in reports),
         bound=min(report.bound for report in reports),
         usable=min(report.usable for report in reports),
-        command=min(report.command for report in reports),
-        trim=min(report.trim for report in reports),
+        command=sum(report.command for report in reports),
+        trim=sum(report.trim for report in reports),
         holders=poorest.holders,
     )

@@ -104,6 +104,12 @@ class ElasticPool(BlockPool):
     def blank(self) -> int:
         return self.free_block_queue.num_free_blocks - self.free_block_queue.cached
 
+    @property
+    def all_on_offer(self) -> bool:
+        return (self.blank if self.spare_cache else self.free_block_queue.num_free_blocks) == (
+            self.num_gpu_blocks - 1
+        )
+
     def get_num_free_blocks(self) -> int:
         queue = self.free_block_queue
         if self.spare_cache:

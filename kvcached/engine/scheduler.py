@@ -39,6 +39,7 @@ class ElasticScheduler(_Base):
             )
         self._kvcached_left_out = False
         self._kvcached_starved_steps = 0
+        self._kvcached_last_tried: Any = None
         self._kvcached_too_large: dict[str, float] = {}
         logger.info(
             "kvcached is on: the KV cache of %s starts at %s and may grow to %s.",
@@ -52,14 +53,14 @@ class ElasticScheduler(_Base):
         pool = governor.pool
         # By now every step that could free a block has come back.
         stuck = self._kvcached_starved_steps >= self.vllm_config.max_concurrent_batches
-        if stuck and not self.grammar_compile_error_reqs and not self.finished_req_ids:
+        if stuck and not self._kvcached_has_errands():
             governor.link.doze()
         if self._kvcached_most_cached is not None:
             pool.trim_cache(self._kvcached_most_cached)
         if governor.link.due:
             governor.tend(wait=stuck)
 
-        self._kvcached_left_out = False
+        self._kvcached_left_out, self._kvcached_last_tried = False, None
         output = super().schedule(*args, **kwargs)
         pool.correction = 0
 
@@ -69,6 +70,9 @@ class ElasticScheduler(_Base):
             starved = short and not output.total_num_scheduled_tokens
             self._kvcached_starved_steps = self._kvcached_starved_steps + 1 if starved else 0
             governor.set_starved(starved)
+            if self._kvcached_last_tried and self.prefill_kv_stopped and pool.all_on_offer:
+                # vLLM has the last word on what a request needs, or a low estimate would hang it.
+                governor.demand.needs_more_than(self._kvcached_last_tried, pool.num_gpu_blocks - 1)
             if not self.has_unfinished_requests():
                 self._kvcached_too_large.clear()
                 governor.link.due = True
@@ -107,13 +111,15 @@ class ElasticScheduler(_Base):
         super()._free_request_blocks(request)
         governor.spare_requests = spare
 
-    def _get_local_prefix_cache_hit(self, *args: Any, **kwargs: Any) -> Any:
-        hit = super()._get_local_prefix_cache_hit(*args, **kwargs)
+    def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        hit = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
         governor = self.kvcached
         pool = governor.pool
         if not governor.admitting:
             pool.correction = -pool.num_gpu_blocks
-        elif pool.spare_cache:
+            return hit
+        self._kvcached_last_tried = request
+        if pool.spare_cache:
             # vLLM counts the cached blocks that a request hits among the free ones that it takes.
             pool.correction = count_cached(hit[0].blocks)
         return hit
@@ -123,7 +129,9 @@ class ElasticScheduler(_Base):
         if not super()._handle_blocked_waiting_request(request):
             return False
         governor = self.kvcached
-        need, report = 1 + governor.demand.blocks_for(request.num_tokens), governor.report
+        # It is left over from the request before, and one that holds blocks gets no look-up.
+        governor.pool.correction = 0
+        need, report = 1 + governor.demand.blocks_for(request), governor.report
         if need <= governor.pool.num_gpu_blocks:
             self._kvcached_too_large.pop(request.request_id, None)
             return True
@@ -140,6 +148,13 @@ class ElasticScheduler(_Base):
             self._kvcached_left_out = True
             return False
         return True
+
+    def _kvcached_has_errands(self) -> bool:
+        """Whether a step that runs no request still has something to do."""
+        connectors = filter(None, (self.connector, self.ec_connector))
+        return bool(self.grammar_compile_error_reqs or self.finished_req_ids) or any(
+            connector.has_pending_push_work() for connector in connectors
+        )
 
     def _kvcached_fail(self, request: Any, need: int) -> None:
         governor = self.kvcached

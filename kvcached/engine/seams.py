@@ -100,6 +100,10 @@ CPU_BIND = Seam("vllm.v1.worker.cpu.attn_utils", "bind_kv_cache_to_layers")
 """To check that what the layers are given lies in the reservation."""
 MEMORY_INFO = Seam("torch.accelerator", "get_memory_info")
 """To hide the neighbours from profiling, sizing and sleep, which assume that there are none."""
+PROFILE_VERIFICATION = Seam(
+    "vllm.v1.worker.gpu.model_runner", "GPUModelRunner.profile_adaptive_verification"
+)
+"""To keep its dummy requests, which are spread over the whole cache, within what is backed."""
 
 FRONT_END = [CREATE_CONFIG, INIT_DEVICE, INIT_KV_CACHES, SCHEDULER_CLASS, PROMETHEUS_LOGGER]
 SCHEDULER = [
@@ -110,7 +114,8 @@ SCHEDULER = [
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
         "schedule add_request reset_prefix_cache shutdown _get_local_prefix_cache_hit "
-        "_preempt_request _free_request_blocks "
+        "_preempt_request _free_request_blocks kv_holding_waiting async_kv_waiting "
+        "_parked_reserved_blocks num_spec_tokens num_lookahead_tokens "
         "_handle_blocked_waiting_request _request_blocks_can_be_freed _inflight_prefills "
         "prefill_kv_stopped grammar_compile_error_reqs max_num_running_reqs pause_state",
     ),
@@ -131,9 +136,24 @@ SCHEDULER = [
         "KVCacheManager",
         "watermark_blocks prefix_cache_lookup_enabled",
     ),
+    Seam("vllm.v1.kv_cache_interface", "KVCacheGroup.max_allocated_blocks_per_request"),
+]
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
+OFFLOADING = [
+    *_members(
+        f"{_OFFLOADING}.scheduler",
+        "OffloadingConnectorScheduler",
+        "_req_status _job_statuses _reset_fence",
+    ),
+    *_members(
+        f"{_OFFLOADING}.state",
+        "RequestOffloadState",
+        "group_states finished_boundary_state_offloads",
+    ),
+    Seam(f"{_OFFLOADING}.common", "OffloadingConnectorMetadata.jobs_to_flush"),
     Seam(
         "vllm.v1.core.single_type_kv_cache_manager",
-        "SingleTypeKVCacheManager.max_admission_blocks_per_request",
+        "SingleTypeKVCacheManager._pending_boundary_state_offloads",
     ),
 ]
 _TABLES = "block_tables input_block_tables redirect_writes_to_null_block"
@@ -153,6 +173,7 @@ GPU_WORKER = [
     GPU_BUFFER,
     GPU_BIND,
     MEMORY_INFO,
+    PROFILE_VERIFICATION,
     *_members("vllm.v1.worker.gpu.block_table", "BlockTables", _TABLES),
     *_members(
         "vllm.v1.worker.extensible_kv_cache",

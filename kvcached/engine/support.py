@@ -5,15 +5,24 @@ from typing import Any, NamedTuple
 
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import (
-    FullAttentionManager,
-    SlidingWindowManager,
-    get_kv_cache_kind,
-)
 
+from kvcached.engine import offload, seams
 from kvcached.errors import Unsupported
 
-_KINDS = {"full_attention": FullAttentionManager, "sliding_window": SlidingWindowManager}
+_MANAGERS = {
+    f"vllm.v1.core.single_type_kv_cache_manager.{kind}Manager"
+    for kind in (
+        "FullAttention",
+        "SlidingWindow",
+        "DFlashSlidingWindow",
+        "RSWA",
+        "ChunkedLocalAttention",
+        "CrossAttention",
+        "CircularBuffer",
+        "Mamba",
+    )
+}
+"""Those known to keep no block id from one step to the next, and to name no fixed block."""
 
 
 class ExplicitSize(NamedTuple):
@@ -34,10 +43,12 @@ def check_config(config: Any) -> None:
         config.kv_transfer_config,
     )
     executor = parallel.distributed_executor_backend
+    connector = transfer and (transfer.kv_connector_module_path or transfer.kv_connector)
     on_gpu = current_platform.is_cuda()
     refused = {
         f"the {current_platform.device_name} platform": not (on_gpu or current_platform.is_cpu()),
-        f"the KV connector {transfer and transfer.kv_connector}": transfer is not None,
+        f"the KV connector {connector}": connector not in (None, offload.CONNECTOR),
+        "KV checksums": transfer is not None and transfer.enable_kv_checksum,
         "HiSparse": config.attention_config.hisparse_config is not None,
         "auxiliary outputs": config.aux_output_config.enabled,
         "context parallelism": parallel.decode_context_parallel_size > 1
@@ -52,6 +63,8 @@ def check_config(config: Any) -> None:
     for what, is_asked_for in refused.items():
         if is_asked_for:
             raise refuse(what)
+    if connector:
+        seams.check(seams.OFFLOADING)
 
 
 def check_scheduler(scheduler_class: type) -> None:
@@ -61,9 +74,9 @@ def check_scheduler(scheduler_class: type) -> None:
 
 def check_layers(layers: Mapping[str, Any]) -> None:
     for name, layer in layers.items():
-        kind = get_kv_cache_kind(layer.manager_config, [layer.spec]).value
-        if _KINDS.get(kind) is not layer.manager_cls or not layer.spec.has_layer_views:
-            raise refuse(f"the {kind} cache of layer {name} ({layer.manager_cls.__name__})")
+        manager = layer.manager_cls
+        if f"{manager.__module__}.{manager.__name__}" not in _MANAGERS:
+            raise refuse(f"the cache of layer {name}, which {manager.__name__} manages")
 
 
 def take_over_sizing(cache_config: Any) -> ExplicitSize:

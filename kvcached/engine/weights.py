@@ -7,11 +7,19 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 
 def estimate_weight_bytes(config: Any) -> int:
-    model = config.model_config
-    total = getattr(model.hf_config, "checkpoint_bytes", 0)
-    if not total and config.load_config.load_format != "dummy":
-        total = _from_checkpoint(model)
-    return (total or _from_shape(model)) // config.parallel_config.world_size
+    models = [config.model_config]
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    # A drafter that comes in the model's own checkpoint has been counted with it.
+    if draft is not None and draft.model and draft.model != config.model_config.model:
+        models.append(draft)
+    dummy = config.load_config.load_format == "dummy"
+    total = sum(
+        getattr(model.hf_config, "checkpoint_bytes", 0)
+        or (0 if dummy else _from_checkpoint(model))
+        or _from_shape(model)
+        for model in models
+    )
+    return total // config.parallel_config.world_size
 
 
 def _from_checkpoint(model: Any) -> int:

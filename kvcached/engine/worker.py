@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.extensible_kv_cache import pad_kv_cache_segments
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from kvcached.engine import layout, support
+from kvcached.engine import layout, offload, support
 from kvcached.engine.messages import Order, Report, Shrink, Usage, Welcome
 from kvcached.engine.rank import Rank
 from kvcached.engine.seams import replaced
@@ -109,10 +109,7 @@ class ElasticWorker(_Base):
         # Warm-up invents block ids. Sent to the null block, they need no memory from a neighbour.
         with replaced(self.model_runner.block_tables, "redirect_writes_to_null_block", True):
             times = super().compile_or_warm_up_model()
-        # Start clean: no ids in the tables, and zeros in the null block.
-        self._kvcached_evacuate(Shrink(1, []))
-        self.kvcached_rank.suspend(remember=False)
-        self.kvcached_rank.back(1)
+        self._kvcached_start_clean()
         return times
 
     def shutdown(self) -> None:
@@ -146,6 +143,12 @@ class ElasticWorker(_Base):
         self._kvcached_bound = True
         bind(views, *args)
 
+    def _kvcached_start_clean(self) -> None:
+        """No ids in the block tables, and zeros in every block."""
+        self._kvcached_evacuate(Shrink(1, []))
+        self.kvcached_rank.suspend(remember=False)
+        self.kvcached_rank.back(1)
+
     def _kvcached_claim_to_start(self, weight_bytes: int) -> None:
         member = self.kvcached_rank.member
         usual = min(
@@ -178,6 +181,8 @@ class ElasticWorker(_Base):
         """Queue the moves behind the steps launched so far, and make the block tables follow."""
         backing = self.kvcached_rank.backing
         geometry, blocks = backing.geometry, backing.ready
+        if order.transfers:
+            offload.fence(order.transfers)
         if order.moves:
             segments = [
                 torch.from_dlpack(self.kvcached_rank.view(offset, blocks * stride)).view(blocks, -1)

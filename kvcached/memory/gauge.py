@@ -1,6 +1,7 @@
 """How full a device is, read without a CUDA context."""
 
 import functools
+from contextlib import suppress
 from typing import NamedTuple
 
 from kvcached.errors import Unsupported
@@ -40,8 +41,11 @@ def gpu_keys() -> list[str]:
 
     try:
         _start_nvml()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return list(map(pynvml.nvmlDeviceGetUUID, handles))
+        keys = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError_NoPermission):  # Counted, but another job's.
+                keys.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        return keys
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
     except pynvml.NVMLError as error:

@@ -34,15 +34,14 @@ def bind_a_copy():
     }
 
 
-def use_chunked_local_attention():
+def keep_sinks_in_fixed_blocks():
     from vllm.v1.core.single_type_kv_cache_manager import (
-        ChunkedLocalAttentionManager,
         FullAttentionManager,
+        SinkFullAttentionManager,
     )
 
-    FullAttentionManager.layer_config = partial(
-        ChunkedLocalAttentionManager.layer_config, attention_chunk_size=64
-    )
+    sinks = partial(SinkFullAttentionManager.layer_config, sink_len=64)
+    FullAttentionManager.layer_config = sinks
 
 
 def read_mismatched_groups(core):
@@ -68,7 +67,8 @@ def read_mismatched_groups(core):
 def all_seams_exist(core):
     from kvcached.engine import seams
 
-    seams.check([*seams.GPU_WORKER, *seams.CPU_WORKER, seams.METRICS_REGISTRY])
+    seams.check([*seams.GPU_WORKER, *seams.CPU_WORKER, *seams.OFFLOADING])
+    seams.check([seams.METRICS_REGISTRY])
     return True
 
 
@@ -110,17 +110,16 @@ def test_other_releases_are_refused_by_name(version):
             },
             "lacks vllm.v1.worker.utils._allocate_kv_cache_buffer",
         ),
-        ({"prepare": use_chunked_local_attention}, "the chunked_local_attention cache of layer"),
+        ({"prepare": keep_sinks_in_fixed_blocks}, "which SinkFullAttentionManager manages"),
         ({"prepare": bind_a_copy}, "lies outside kvcached's reservation"),
         ({"env": {"VLLM_KV_CACHE_LAYOUT": "LHBNC"}}, "layout LHBNC"),
-        (
-            {
-                "options": {
-                    "kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-                }
-            },
-            "the KV connector NixlConnector",
-        ),
+        *[
+            (
+                {"options": {"kv_transfer_config": {"kv_connector": name, "kv_role": "kv_both"}}},
+                f"the KV connector {name}",
+            )
+            for name in ("NixlConnector", "MooncakeConnector", "SimpleCPUOffloadConnector")
+        ],
     ],
 )
 def test_what_cannot_work_stops_start_up_by_name_and_leaves_no_row(start, setup, complaint):

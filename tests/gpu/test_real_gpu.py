@@ -4,12 +4,21 @@ The functions that are not tests run in child processes, so that pytest's own ne
 """
 
 import json
-import random
 
 import pytest
 
 import kvcached
 from kvcached.sizes import GiB, MiB
+from tests.gpu.engines import (
+    INLINE,
+    ONE_AT_A_TIME,
+    OPTIONS,
+    STOCK,
+    TOKENS,
+    elastic,
+    prompts,
+    tokens,
+)
 from tests.support import inline_engine as engine
 from tests.support.ledger import squeezed, tenant, watching
 from tests.support.remote import remote_process
@@ -17,35 +26,6 @@ from tests.support.tiny_models import VOCAB_SIZE, tiny_model
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.gpu
-
-INLINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-# With several requests in a step, a 16-bit kernel's rounding depends on who they are, and waiting
-# for memory changes that. So tokens are compared one request at a time, with no prefix hits.
-ONE_AT_A_TIME = {"max_num_seqs": 1}
-OPTIONS = {
-    "skip_tokenizer_init": True,
-    "dtype": "bfloat16",
-    "max_model_len": 2048,
-    "kv_cache_memory_bytes": GiB,
-}
-TOKENS = {"max_tokens": 200, "ignore_eos": True, "detokenize": False}
-
-
-def prompts(count, length, seed=0):
-    rng = random.Random(seed)
-    return [
-        rng.choices(range(VOCAB_SIZE), k=rng.randrange(length // 2, length)) for _ in range(count)
-    ]
-
-
-def tokens(outputs):
-    return [output["tokens"] for output in outputs]
-
-
-def elastic(ledger, name="model", **env):
-    return remote_process(
-        ENABLE_KVCACHED="1", KVCACHED_DIR=str(ledger), KVCACHED_IPC_NAME=name, **env
-    )
 
 
 def has_backend(name):
@@ -126,7 +106,7 @@ def test_tokens_equal_stocks_while_the_cache_grows_and_shrinks_without_pause(
     with remote_process(**INLINE) as stock:
         if not stock(has_backend, backend):
             pytest.skip(f"{backend} is not installed")
-        stock(engine.start, models[kind], **options)
+        stock(engine.start, models[kind], **options, **STOCK)
         expected = tokens(stock(engine.generate, batch, **TOKENS))
         stock(engine.stop)
     with elastic(ledger, **INLINE) as call:

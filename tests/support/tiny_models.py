@@ -62,10 +62,48 @@ _KINDS = {
     ),
 }
 KINDS = tuple(_KINDS)
+"""Those that the CPU platform can run."""
+_KINDS |= {
+    "deepseek": (
+        "deepseek_v3",
+        {
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 2,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "q_lora_rank": 64,
+        },
+    ),
+    "mamba2": (
+        "mamba2",
+        {"num_hidden_layers": 2, "num_heads": 4, "state_size": 128, "n_groups": 1},
+    ),
+    "bamba": (
+        "bamba",
+        {
+            "num_hidden_layers": 4,
+            "attn_layer_indices": [1, 3],
+            "mamba_n_heads": 4,
+            "mamba_d_head": 64,
+            "mamba_d_state": 128,
+        },
+    ),
+    "lfm2": ("lfm2", {"num_hidden_layers": 4, "layer_types": ["conv", _FULL] * 2, "head_dim": 32}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", _FULL] * 2,
+            "head_dim": 256,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
+}
 
 
-def tiny_model(kind: str, folder: Path) -> Path:
-    """Save a float32 model of one of `KINDS` under `folder`, and return its own folder.
+def tiny_model(kind: str, folder: Path, **changes: object) -> Path:
+    """Save a float32 model of one of the kinds above under `folder`, and return its folder.
 
     It has no tokenizer and no end token: pass `skip_tokenizer_init=True` and token ids.
     """
@@ -73,7 +111,7 @@ def tiny_model(kind: str, folder: Path) -> Path:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, options = _KINDS[kind]
-    config = AutoConfig.for_model(model_type, **{**_COMMON, **options})
+    config = AutoConfig.for_model(model_type, **_COMMON | options | changes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
