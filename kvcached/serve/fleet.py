@@ -79,6 +79,12 @@ class Fleet:
         known = f"The models are: {', '.join(owners)}." if owners else "There are no models."
         raise Refusal(404, f"The model {name[:100]!r} does not exist. {known}", "model_not_found")
 
+    def choose(self, name: str | None) -> Model:
+        """As `find`, but a request need not name the only model."""
+        if not name and len(self.models) != 1:
+            raise Refusal(400, f"Say which `model` to use: {', '.join(self.models)}.")
+        return self.find(name or next(iter(self.models)))
+
     def start(self) -> None:
         for name, spec in self.site.config.models.items():
             self.models[name] = Model(name, spec, self.site)

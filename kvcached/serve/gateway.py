@@ -1,6 +1,7 @@
 """The OpenAI-compatible front end."""
 
 import asyncio
+import functools
 import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from http import HTTPStatus
@@ -11,9 +12,8 @@ from aiohttp import web
 from python_multipart import FormParser
 from python_multipart.multipart import Field, parse_options_header
 
-from kvcached.serve import metrics
+from kvcached.serve import metrics, realtime
 from kvcached.serve.fleet import Fleet
-from kvcached.serve.model import Model
 from kvcached.serve.refusal import Refusal
 from kvcached.serve.replica import Replica
 from kvcached.sizes import MiB, format_size
@@ -59,6 +59,7 @@ def create_app(fleet: Fleet) -> web.Application:
             web.get("/v1/models/{name:.+}", gateway.model),
             web.get("/v1/responses/{id:" + _RESPONSE_ID + "}", gateway.stored_response),
             web.post("/v1/responses/{id:" + _RESPONSE_ID + "}/cancel", gateway.stored_response),
+            web.get(realtime.PATH, functools.partial(realtime.relay, fleet)),
             web.get("/health", gateway.health),
             web.get("/metrics", gateway.metrics),
         ]
@@ -113,7 +114,7 @@ class _Gateway:
                 routing = _decode_routing(body)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 raise Refusal(400, f"The body is not a valid JSON request: {error}.") from None
-        model, holder = self._choose(routing.model), None
+        model, holder = self._fleet.choose(routing.model), None
         if routing.previous_response_id and len(model.replicas) > 1:
             holder = await _holder_of(routing.previous_response_id, model.replicas)
         headers = _without(request.headers, _NOT_SENT)
@@ -155,12 +156,6 @@ class _Gateway:
     async def metrics(self, request: web.Request) -> web.Response:
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=await metrics.page(self._fleet), headers={"Content-Type": kind})
-
-    def _choose(self, name: str | None) -> Model:
-        names = self._fleet.models
-        if not name and len(names) != 1:
-            raise Refusal(400, f"Say which `model` to use: {', '.join(names)}.")
-        return self._fleet.find(name or next(iter(names)))
 
 
 async def _relay(request: web.Request, upstream: aiohttp.ClientResponse) -> web.StreamResponse:

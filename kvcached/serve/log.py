@@ -1,10 +1,13 @@
 """An engine's log, and what it says about a start-up or a failure."""
 
+import os
 import re
+import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
 
+MAX_BYTES = 64 << 20
 _TAIL_BYTES = 128 << 10
 _STAGES = {
     "reading its configuration": "non-default args",
@@ -38,6 +41,13 @@ class Log:
         with suppress(FileNotFoundError):
             self.path.replace(f"{self.path}.1")
         self.path.touch(mode=0o600)
+
+    def rotate_if_full(self) -> None:
+        """In place, since the engine has it open. vLLM writes a line for every request."""
+        with suppress(OSError):
+            if self.path.stat().st_size > MAX_BYTES:
+                shutil.copy(self.path, f"{self.path}.1")
+                os.truncate(self.path, 0)
 
     def stage(self) -> str:
         tail = self._tail()

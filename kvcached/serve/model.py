@@ -4,9 +4,9 @@ import asyncio
 import errno
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -17,6 +17,7 @@ from kvcached.serve.refusal import Refusal
 from kvcached.serve.replica import Replica, Site
 from kvcached.sharing import control
 
+T = TypeVar("T")
 _BEST_FIRST = "ready", "waking", "draining", "sleeping", "starting", "failed", "stopping"
 
 
@@ -42,34 +43,25 @@ class Model:
         plain = {"id": self.name, "object": "model", "created": self.created, "owned_by": "vllm"}
         return next((replica.cards for replica in self.replicas if replica.cards), [plain])
 
-    @asynccontextmanager
-    async def call(
+    def call(
         self,
         method: str,
         path: str,
         body: bytes,
         headers: Mapping[str, str],
         prefer: Replica | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Send a request, waking the model first. Leaving the block early cancels the request."""
-        while True:
-            replica = await self._acquire(prefer)
-            try:
-                async with replica.session.request(
-                    method, path, data=body, headers=headers, allow_redirects=False
-                ) as response:
-                    yield response
-                return
-            except aiohttp.ClientConnectorError as error:
-                if error.errno not in (errno.ECONNREFUSED, errno.ENOENT):
-                    raise Refusal(503, f"{self.name} is overloaded: {error.strerror}.") from None
-                # Nothing was sent, so another replica, or this one restarted, can take it.
-                replica.report_unreachable()
-            except aiohttp.ClientError:
-                raise Refusal(502, f"The engine of {self.name} ended mid-request.") from None
-            finally:
-                replica.in_flight -= 1
-                replica.last_used = time.monotonic()
+        return self._through_a_replica(
+            lambda session: session.request(
+                method, path, data=body, headers=headers, allow_redirects=False
+            ),
+            prefer,
+        )
+
+    def connect(self, path: str) -> AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse]:
+        """The same for a WebSocket, which counts as one request for as long as it is open."""
+        return self._through_a_replica(lambda session: session.ws_connect(path, max_msg_size=0))
 
     async def configure(self, spec: ModelSpec) -> None:
         """Follow a new `spec`, restarting only the engines that cannot."""
@@ -130,6 +122,31 @@ class Model:
         leaving, self.replicas = self.replicas, []
         self._dispatch(f"{self.name} is being stopped.")
         return [replica.retire() for replica in leaving]
+
+    @asynccontextmanager
+    async def _through_a_replica(
+        self,
+        begin: Callable[[aiohttp.ClientSession], AbstractAsyncContextManager[T]],
+        prefer: Replica | None = None,
+    ) -> AsyncIterator[T]:
+        while True:
+            replica = await self._acquire(prefer)
+            try:
+                async with begin(replica.session) as exchange:
+                    yield exchange
+                return
+            except aiohttp.ClientConnectorError as error:
+                if error.errno not in (errno.ECONNREFUSED, errno.ENOENT):
+                    raise Refusal(503, f"{self.name} is overloaded: {error.strerror}.") from None
+                # Nothing was sent, so another replica, or this one restarted, can take it.
+                replica.report_unreachable()
+            except aiohttp.WSServerHandshakeError:
+                raise Refusal(400, f"{self.name} is not a model for realtime audio.") from None
+            except aiohttp.ClientError:
+                raise Refusal(502, f"The engine of {self.name} ended mid-request.") from None
+            finally:
+                replica.in_flight -= 1
+                replica.last_used = time.monotonic()
 
     def _fill(self) -> None:
         self.replicas += map(self._new_replica, range(len(self.replicas), self.spec.replicas))

@@ -10,13 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvcached.keras_models import names_preset
+from kvcached.serve import guard
 from kvcached.serve.config import ModelSpec
 
 KEEP_ALIVE = 60
 """Seconds for which the gateway reuses an idle connection. Engines keep it for longer."""
-
-# Its input closes when the launcher ends, however that happens.
-_GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
 
 
 def command(name: str, spec: ModelSpec, socket: Path, *, on_gpu: bool) -> list[str]:
@@ -67,10 +65,10 @@ class Process:
     """Runs in a process group of its own, whose leader kills the group if the launcher dies."""
 
     def __init__(self, words: Sequence[str], env: Mapping[str, str], folder: Path, log: Path):
-        guard = [sys.executable, "-I", "-S", "-c", _GUARD]
+        leader = [sys.executable, "-I", "-S", guard.__file__]
         with log.open("ab") as output:
             self._guard = subprocess.Popen(
-                guard, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
+                leader, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
             )
             try:
                 self._engine = subprocess.Popen(
@@ -96,8 +94,12 @@ class Process:
             self._engine.terminate()
             return await until(lambda: self.status() is not None, grace)
         finally:
-            # The guard is not reaped before this, so the group's id cannot have been reused.
+            assert self._guard.stdin
+            self._guard.stdin.close()
+            ended = os.P_PID, self._guard.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+            await until(lambda: os.waitid(*ended), 2 * guard.PATIENCE)
+            # In case the guard was killed. It is not reaped yet, so its id cannot have been reused.
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
-            self._guard.communicate()
+            self._guard.wait()
             await until(lambda: self.status() is not None, 30)

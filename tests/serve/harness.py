@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -17,10 +17,12 @@ from kvcached.cli.kvctl import app
 from kvcached.serve import rendezvous
 from tests.support.waiting import wait_until
 
+KVCTL = Path(sys.executable).with_name("kvctl")
 _NVML = """
 from types import SimpleNamespace
 class NVMLError(Exception): pass
 NVMLError_LibraryNotFound = NVMLError_DriverNotLoaded = NVMLError_NotFound = NVMLError
+NVMLError_NoPermission = NVMLError
 FREE = {free}
 nvmlInit = lambda: None
 nvmlDeviceGetCount = lambda: len(FREE)
@@ -67,9 +69,14 @@ class Server:
     def log(self, name):
         return (self.folder / f"logs/{name}.log").read_text()
 
+    def _in_its_ledger(self):
+        # Undoing a patch empties the environment for a moment, which other threads would see.
+        is_set = self.env.items() <= os.environ.items()
+        return nullcontext() if is_set else mock.patch.dict(os.environ, self.env)
+
     def status(self):
         assert self.process.poll() is None, self.output
-        with mock.patch.dict(os.environ, self.env), suppress(kvcached.KvcachedError):
+        with self._in_its_ledger(), suppress(kvcached.KvcachedError):
             return rendezvous.call(self.file, "status")
 
     def engines(self):
@@ -79,7 +86,7 @@ class Server:
         return {name: engine["state"] for name, engine in self.engines().items()}
 
     def tenants(self):
-        with mock.patch.dict(os.environ, self.env):
+        with self._in_its_ledger():
             return {tenant.ipc: tenant for tenant in kvcached.tenants()}
 
     def descendants(self):
@@ -111,13 +118,13 @@ class Server:
 
 
 @contextmanager
-def serving(folder, models, *, real=False, gpus=(), wait=True, env=(), **settings):
+def serving(folder, models, *, real=False, gpus=(), wait=True, env=(), kvctl=KVCTL, **settings):
     server = Server(folder, models, settings)
     variables = os.environ | server.env | dict(env)
     if not real:
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         variables["PYTHONPATH"] = _mock_modules(folder / "mocks", gpus)
-    command = [Path(sys.executable).with_name("kvctl"), "serve", server.file]
+    command = [kvctl, "serve", server.file]
     with (
         (folder / "output").open("w") as output,
         subprocess.Popen(command, env=variables, stdout=output, stderr=output) as server.process,

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import uvloop
@@ -23,6 +24,7 @@ def parse():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for flag in ("command", "model", "--served-model-name", "--uds", "--adapter", "--wait-for"):
         parser.add_argument(flag)
+    parser.add_argument("--shared-memory")
     parser.add_argument("--also-port", type=int)
     parser.add_argument("--weights", type=int)
     parser.add_argument("--pace", type=float, default=0)
@@ -80,6 +82,8 @@ class Engine:
             case "/v1/completions":
                 assert not self.asleep
                 return await self.complete(request, await request.json())
+            case "/v1/realtime" if self.options.model != "keras_hub:m":
+                return await self.listen(request)
             case "/v1/responses":
                 self.stored.add(f"resp_{os.getpid()}")
             case path if path.startswith("/v1/responses/"):
@@ -88,6 +92,19 @@ class Engine:
         echo = {"name": name, "pid": os.getpid(), "path": request.path_qs}
         echo |= {"size": len(await request.read()), "headers": dict(request.headers)}
         return web.json_response(echo | {"argv": sys.argv, "env": dict(os.environ)})
+
+    async def listen(self, request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        await socket.send_json({"type": "session.created"})
+        async for message in socket:
+            if "crash" in (event := message.json()):
+                request.transport.abort()
+            elif "leave" in event:
+                await socket.close(code=1001)
+            else:
+                await socket.send_json({"name": self.options.served_model_name, "heard": event})
+        return socket
 
     async def wake(self):
         if gate := os.environ.get("WAKE_GATE"):
@@ -157,4 +174,6 @@ def main():
     if options.stubborn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         subprocess.Popen(["sleep", "600"])
+    if options.shared_memory:
+        SharedMemory(options.shared_memory, create=True, size=1)
     uvloop.run(serve(options))

@@ -1,12 +1,15 @@
 import os
 import signal
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from kvcached.serve import rendezvous
+from kvcached.serve.log import MAX_BYTES, Log
 from tests.serve.harness import is_gone, serving
 from tests.support.waiting import wait_until
 
@@ -21,7 +24,14 @@ def test_a_failed_start_shows_its_cause_backs_off_and_leaves_the_others_up(tmp_p
         assert "status 1: ValueError: no such" in refused.json()["error"]["message"]
         assert server.complete("good").status_code == 200
         assert server.http.get("/health").status_code == 200
-        assert server.http.get("/v2/health/ready").status_code == 400
+        paths = "health/live", "health/ready", "models/good/ready", "models/bad/ready"
+        replies = [server.http.get(f"/v2/{path}") for path in paths]
+        assert [(reply.status_code, reply.json()) for reply in replies] == [
+            (200, {"live": True}),
+            (400, {"live": True, "ready": False}),
+            (200, {"name": "good", "ready": True}),
+            (400, {"name": "bad", "ready": False}),
+        ]
         wait_until(lambda: "Trying again in 2 s" in server.output)
         assert "ValueError: no such" in server.output and "\x1b" not in server.output
 
@@ -33,6 +43,8 @@ def test_a_dead_engine_is_restarted_with_no_children_left_and_the_reason_given(t
             os.kill(pid := server.engines()["a"]["pid"], signal.SIGKILL)
             with pytest.raises(httpx.RemoteProtocolError):
                 finish()
+        # A process that is dying can still accept a connection.
+        wait_until(lambda: server.engines()["a"]["pid"] != pid)
         assert server.echo("a")["pid"] != pid
         assert "a: the engine was killed by signal 9" in server.output
         assert len(family) == 3 and all(map(is_gone, family))
@@ -60,6 +72,32 @@ def test_no_child_outlives_a_killed_launcher_and_it_can_start_again(tmp_path):
         assert "No `kvctl serve FILE` is running" in server.kvctl("status").stderr
     with serving(tmp_path, {"a": PLAIN}) as server:
         assert server.http.post("/tokenize", json={}).json()["name"] == "a"
+
+
+def test_a_killed_engine_or_launcher_leaves_no_shared_memory(tmp_path):
+    segment = Path(f"/dev/shm/kvcached-test-{uuid.uuid4().hex}")
+    models = {"a": {"model": "m", "args": ["--stubborn", "--shared-memory", segment.name]}}
+    with serving(tmp_path, models, stop_timeout=0.1) as server:
+        os.kill(server.engines()["a"]["pid"], signal.SIGKILL)
+        wait_until(lambda: server.engines()["a"]["restarts"])
+        # The new engine could not have made a segment of the same name.
+        assert server.complete("a").status_code == 200 and segment.exists()
+        server.process.kill()
+        wait_until(lambda: not segment.exists())
+
+
+def test_a_full_log_moves_aside_while_its_engine_writes_on(tmp_path):
+    log = Log(tmp_path / "a.log")
+    log.begin()
+    with log.path.open("ab", buffering=0) as engine:
+        engine.truncate(MAX_BYTES)
+        log.rotate_if_full()
+        engine.write(b"x")
+        log.rotate_if_full()
+        engine.write(b"next")
+    assert log.path.read_bytes() == b"next"
+    older = (tmp_path / "a.log.1").stat()
+    assert (older.st_size, older.st_mode & 0o777) == (MAX_BYTES + 1, 0o600)
 
 
 def test_requests_wait_for_a_start_that_is_reported_and_bounded(tmp_path):

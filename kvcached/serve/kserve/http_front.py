@@ -67,13 +67,14 @@ class _Front:
         return web.json_response(SERVER)
 
     async def live(self, request: web.Request) -> web.Response:
-        return _verdict(True)
+        return web.json_response({"live": True})
 
     async def ready(self, request: web.Request) -> web.Response:
-        return _verdict(self._fleet.is_ready)
+        return _readiness(self._fleet.is_ready, live=True)
 
     async def model_ready(self, request: web.Request) -> web.Response:
-        return _verdict(self._target(request).model.is_up)
+        target = self._target(request)
+        return _readiness(target.model.is_up, name=target.name)
 
     async def model_metadata(self, request: web.Request) -> web.Response:
         target = self._target(request)
@@ -151,9 +152,9 @@ class _Front:
         return inference, _heading(target, request_id)
 
 
-def _verdict(good: bool) -> web.Response:
-    # The specification has 200 for true, and a 4xx status for false.
-    return web.Response(status=200 if good else 400)
+def _readiness(ready: bool, **fields: object) -> web.Response:
+    # Triton's clients and Kubernetes read the status, and KServe's clients the body.
+    return web.json_response({**fields, "ready": ready}, status=200 if ready else 400)
 
 
 def _json(value: object) -> web.Response:
