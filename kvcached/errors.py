@@ -21,5 +21,5 @@ class Misuse(KvcachedError, ValueError):
     """A call broke the rules of the Python API, and has changed nothing."""
 
 
-class OutOfMemory(KvcachedError):
+class OutOfMemory(KvcachedError, MemoryError):
     """Memory could not be had. The message says who holds it."""

@@ -1,5 +1,6 @@
 """malloc and free on a tenant's memory, for frameworks that take an allocator."""
 
+import gc
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -36,6 +37,8 @@ class Heap(MemoryOwner):
     def malloc(self, size: int) -> int:
         self._release_freed()
         size += -size % ALIGNMENT
+        if not self._account.within_reach(size):
+            gc.collect()  # CuPy does this, to free arrays in cycles, only after CUDA's own error.
         with self._lock:
             gaps = self._taken.gaps(0, self._size)
             if (offset := next((low for low, high in gaps if high - low >= size), None)) is None:

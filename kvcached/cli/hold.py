@@ -41,8 +41,11 @@ def _device(name: str | None) -> Device:
             raise
         print("kvctl: there is no GPU, so the room is made in host memory.", file=sys.stderr)
         return host_device()
+    try:
+        gauge.read(device.key)
+    except Unsupported:
+        return device  # NVML cannot read unified memory, nor a MIG instance from every container.
     # Asking CUDA would cost this process a context.
-    gauge.read(device.key)
     return replace(device, free_bytes=lambda: gauge.read(device.key).free_bytes)
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -135,3 +136,21 @@ def test_a_heap_packs_allocations_and_has_its_framework_drop_the_cache_when_aske
     make("b", "cuda:0").buffer("1GiB").commit(0, "940MiB")
     assert not cache
     assert all(driver.is_accessible(address, 1000) for address in small)
+
+
+def test_a_full_heap_collects_garbage_first_and_then_raises_a_memory_error(make):
+    class Array:
+        def __init__(self):
+            self.cycle = self
+            weakref.finalize(self, heap.free, heap.malloc(6 * MiB))
+
+    heap = Heap(make(limit="8M"), cached=int, drop=int)
+    gc.disable()
+    try:
+        Array()
+        kept = Array()
+    finally:
+        gc.enable()
+    with pytest.raises(MemoryError, match=r"at most 8\.0 MiB"):
+        heap.malloc(6 * MiB)
+    assert kept.cycle is kept

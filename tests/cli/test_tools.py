@@ -13,7 +13,7 @@ import pytest
 from rich.console import Console
 
 import kvcached
-from kvcached.cli import doctor
+from kvcached.cli import doctor, hold
 from kvcached.cli.dashboard import Dashboard
 from kvcached.memory import gauge
 from kvcached.sharing.row import Row
@@ -65,11 +65,11 @@ def test_hold_passes_arguments_untouched_and_the_room_is_there_before_the_job(le
 
 def test_hold_hands_on_a_signal_and_never_starts_a_job_that_cannot_fit(ledger):
     command = [BIN / "kvctl", "hold", "--device=cpu", "1M", "--", "sh", "-c", "echo; exec sleep 60"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as hold:
-        hold.stdout.readline()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
         wait_until(lambda: tenant("hold:sh"))
-        hold.terminate()
-        assert hold.wait() == 128 + signal.SIGTERM
+        holder.terminate()
+        assert holder.wait() == 128 + signal.SIGTERM
     result = run("kvctl", "hold", "--device=cpu", "100%", "--", "echo", "ran")
     assert (result.returncode, result.stdout) == (1, "")
     assert "can never fit" in result.stderr
@@ -90,6 +90,11 @@ sys.exit(hold.run_held("25%", sys.argv[1:], None, "job", None))
     (listed,) = json.loads(output)
     assert (listed["device"], listed["fixed_bytes"]) == (driver.uuid(), 256 * MiB)
     assert driver.calls()["cuDevicePrimaryCtxRetain"] == 0
+
+
+def test_hold_asks_cuda_where_nvml_cannot_read_the_gpu(nvml, driver):
+    driver.load()
+    assert hold._device("cuda:0").free_bytes() == driver.capacity
 
 
 def test_watch_and_kvtop_show_a_tenant_and_names_complete(ledger):
