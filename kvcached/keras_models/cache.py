@@ -11,12 +11,18 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from kvcached import extras
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 GRAPH_FILE = "graph.py"
 ERROR_FILE = "error.txt"
+
+_in_use: dict[Path, int] = {}
+"""For each preset, a descriptor of the folder that this process serves it from."""
 
 
 def root() -> Path:
@@ -60,7 +66,6 @@ def converted(
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             logger.info("Converting the KerasHub preset %s, once, into %s", preset, folder)
-            shutil.rmtree(versions, ignore_errors=True)
             # The name is unique because a converter may outlive the engine that started it.
             partial = versions / f"partial-{uuid.uuid4().hex}"
             partial.mkdir(parents=True)
@@ -69,7 +74,22 @@ def converted(
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+        if (earlier := _in_use.get(versions)) is not None:
+            os.close(earlier)
+        _in_use[versions] = os.open(folder, os.O_RDONLY)
+        fcntl.flock(_in_use[versions], fcntl.LOCK_SH)
+        _remove_unused(versions)
     return folder
+
+
+def _remove_unused(versions: Path) -> None:
+    """An engine that is starting from an earlier version, or may reload it, holds its lock."""
+    for folder in versions.glob("*"):
+        descriptor = os.open(folder, os.O_RDONLY)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
 
 
 def _digest(*values: object) -> str:
@@ -77,13 +97,8 @@ def _digest(*values: object) -> str:
 
 
 def _converter_version() -> list[object]:
-    try:
-        libraries = [importlib.metadata.version(x) for x in ("keras-hub", "keras", "torch")]
-    except importlib.metadata.PackageNotFoundError as error:
-        raise ValueError(
-            f"Serving a KerasHub preset needs {error.name}: in kvcached's checkout, "
-            "run pip install '.[keras]'."
-        ) from None
+    extras.require("keras")
+    libraries = [importlib.metadata.version(x) for x in ("keras-hub", "keras", "torch")]
     sources = sorted((Path(__file__).parent / "convert").rglob("*"))
     return [*libraries, *(x.read_bytes() for x in sources if x.suffix in (".py", ".jinja"))]
 
