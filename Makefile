@@ -2,12 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all quick lint install
+# The tests start hundreds of processes, and each would compile our modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test pytest test-all quick lint sanitize soak wheel install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint pytest
+
+pytest: $(INSTALLED)
 	$(BIN)/pytest
 
 test-all: lint
@@ -20,8 +25,17 @@ quick: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+sanitize: $(INSTALLED)
+	$(BIN)/pytest -m extended tests/release/test_sanitizers.py
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.release.soak
+
+wheel: $(BIN)/uv
+	$(BIN)/uv build --python $(PYTHON)
 
 install: $(INSTALLED)
 

@@ -7,15 +7,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.fake_driver import FakeDriver
+from tests.support.private import PRIVATE
 
-# vLLM reports usage and probes an outside address unless told otherwise.
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    HF_HUB_DISABLE_TELEMETRY="1",
-)
+os.environ.update(PRIVATE)
 for name in list(os.environ):
     if "KVCACHED" in name:
         del os.environ[name]

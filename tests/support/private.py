@@ -1,0 +1,8 @@
+# vLLM reports usage and probes an outside address unless told otherwise.
+PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
