@@ -1,55 +1,53 @@
-"""What two saturated engines end up with, by weight and by who came first. Simulated H100."""
+"""What two saturated engines end up with, by weight. The first has all when the second comes."""
 
 import statistics
-import threading
 import time
 
-from benchmarks.simulation import h100
+from benchmarks.rig import player, traffic
+from benchmarks.rig.devices import SimulatedH100
+from benchmarks.rig.models import LLAMA_8B
+from benchmarks.rig.report import Check, Figure, by_column
 from kvcached.sizes import GiB
 from tests.support.ledger import tenant
 from tests.support.simulated import StepTime
-from tests.support.simulated.load import prompts
 from tests.support.waiting import wait_until
 
 BUDGET = 16 * GiB
-STEP = StepTime(0.010, per_token=2e-6)
+STEP = StepTime(0.005, per_token=1e-6)
 
 
-def saturate(engine, stop):
-    """Twice as many tokens in open requests as the whole budget holds."""
-    running, seed = [], 0
-    while not stop.wait(0.05):
-        running = [future for future in running if not future.done()]
-        seed += 1
-        running += engine.submit(prompts(128 - len(running), range(1000, 3000), seed), 200)
+def _saturate(engine):
+    """A backlog that outlasts the run."""
+    backlog = [traffic.unique([0], 1000 + 37 * index % 2000, 200)[0] for index in range(800)]
+    engine.call(player.load, backlog)
+    engine.call(player.begin, time.monotonic())
+    return time.monotonic()
 
 
-def run(weights):
-    with h100() as gpu:
-        stop, threads = threading.Event(), []
-        for name, weight in zip("ab", weights, strict=True):
-            engine = gpu.engine(name, step_time=STEP, budget=BUDGET, weight=weight)
-            threads.append(threading.Thread(target=saturate, args=(engine, stop)))
-            threads[-1].start()
-            wait_until(lambda: tenant("a").used_bytes > 0.95 * BUDGET or len(threads) > 1)
-        began, shares = time.monotonic(), [BUDGET * weight / sum(weights) for weight in weights]
+def _once(weights, seconds):
+    shares = [BUDGET * weight / sum(weights) for weight in weights]
+    settings = {"max_num_seqs": 128}
+    with SimulatedH100() as gpu:
+        first, second = (
+            gpu.engine(name, LLAMA_8B, settings, step_time=STEP, budget=BUDGET, weight=weight)
+            for name, weight in zip("ab", weights, strict=True)
+        )
+        _saturate(first)
+        wait_until(lambda: tenant("a").used_bytes > 0.95 * BUDGET)
+        began = _saturate(second)
         wait_until(lambda: tenant("b").used_bytes > 0.9 * shares[1])
         settled, samples = time.monotonic() - began, []
-        for _ in range(100):
+        for _ in range(max(1, int(10 * seconds))):
             samples.append([tenant(name).used_bytes for name in "ab"])
             time.sleep(0.1)
-        stop.set()
-        for thread in threads:
-            thread.join()
     means = map(statistics.mean, zip(*samples, strict=True))
-    first, second = (mean / share for mean, share in zip(means, shares, strict=True))
-    print(
-        f"weights {weights[0]}:{weights[1]}: first has {first:.1%} of its share, second "
-        f"{second:.1%}, reached in {settled:.1f} s",
-        flush=True,
-    )
+    first, second = (100 * mean / share for mean, share in zip(means, shares, strict=True))
+    return {"First, % of its share": first, "Second": second, "Second has 90% after, s": settled}
 
 
-if __name__ == "__main__":
-    for pair in ((1, 1), (3, 1), (1, 3)):
-        run(pair)
+def run(options):
+    for weights in ((1, 1), (3, 1), (1, 3)):
+        samples = by_column([_once(weights, 10 * options.scale) for _ in options.seeds(3)])
+        pairs = zip(samples["First, % of its share"], samples["Second"], strict=True)
+        off = Check("Furthest off, %", [max(abs(x - 100) for x in p) for p in pairs], at_most=10)
+        yield Figure("Shares, by weights", "{}:{}".format(*weights), samples, [off])

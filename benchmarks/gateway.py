@@ -1,19 +1,15 @@
-"""What the gateway adds to a request, beside a direct connection and vllm-router.
+"""What the gateway and its KServe front end add to a request, beside vllm-router.
 
-    python benchmarks/gateway.py [--router PATH/TO/vllm-router]
-
-The backend is a mock that answers at once, so these are CPU figures of the gateway alone. All ways
-to it are measured in one run, in interleaved rounds.
+The backend is a mock that answers at once with the prompt's words. All ways to it are measured in
+one run, in interleaved rounds.
 """
 
-import argparse
 import asyncio
 import json
 import resource
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,13 +21,16 @@ import httpx
 import uvloop
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.rig.report import Figure, by_column
 from kvcached.serve.kserve.tensors import pack
 from tests.serve.harness import serving
 from tests.support.waiting import wait_until
 
-PROMPT = "The quick brown fox jumps over the lazy dog. " * 10
-WORDS, PACE = [str(number) for number in range(50)], 0.05
+SENTENCE = "The quick brown fox jumps over the lazy dog. "
+SENTENCES = (10, 300, 10_000)
+TARGETS = {"gateway": 0.5, "KServe gRPC": 1.0}
+"""Milliseconds added, for the shortest prompt."""
+WORDS, PACE, STREAMS = [str(number) for number in range(50)], 0.05, 1000
 
 
 def free_port():
@@ -59,40 +58,41 @@ def router(program, backend):
             process.kill()
 
 
-async def latencies(urls, grpc_address, rounds, requests):
-    """Milliseconds of each request, one at a time, by way and round."""
-    body = json.dumps({"model": "mock", "prompt": PROMPT}).encode()
+async def latencies(urls, server, prompt, rounds, requests):
+    """Milliseconds of each request, one at a time, by round and way."""
+    body = json.dumps({"model": "mock", "prompt": prompt}).encode()
     tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1]}
     infer = service_pb2.ModelInferRequest(
-        model_name="mock", inputs=[tensor], raw_input_contents=[pack([PROMPT])]
+        model_name="mock", inputs=[tensor], raw_input_contents=[pack([prompt])]
     )
     async with aiohttp.ClientSession(headers={"Content-Type": "application/json"}) as session:
 
-        def over_http(url):
+        def over_http(url, data):
             async def call():
-                async with session.post(f"{url}/v1/completions", data=body) as response:
+                async with session.post(url, data=data) as response:
                     assert b"lazy dog" in await response.read()
 
             return call
 
-        with grpc.insecure_channel(grpc_address) as channel:
+        async def timed(call):
+            began = time.perf_counter()
+            await call()
+            return 1000 * (time.perf_counter() - began)
+
+        with grpc.insecure_channel(server.grpc) as channel:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
             async def over_grpc():
                 assert b"lazy dog" in stub.ModelInfer(infer).raw_output_contents[0]
 
-            calls = {way: over_http(url) for way, url in urls.items()} | {
-                "gateway, gRPC": over_grpc
-            }
-            times = {way: [] for way in calls}
-            for _ in range(1 + rounds):
-                for way, call in calls.items():
-                    times[way].append(taken := [])
-                    for _ in range(requests):
-                        began = time.perf_counter()
-                        await call()
-                        taken.append(1000 * (time.perf_counter() - began))
-    return {way: by_round[1:] for way, by_round in times.items()}
+            calls = {way: over_http(f"{url}/v1/completions", body) for way, url in urls.items()}
+            inputs = json.dumps({"inputs": [tensor | {"data": [prompt]}]}).encode()
+            calls["KServe HTTP"] = over_http(f"{server.url}/v2/models/mock/infer", inputs)
+            calls["KServe gRPC"] = over_grpc
+            return [
+                {way: [await timed(call) for _ in range(requests)] for way, call in calls.items()}
+                for _ in range(1 + rounds)
+            ][1:]
 
 
 async def streams(url, count, gate):
@@ -121,26 +121,7 @@ async def streams(url, count, gate):
         return sum(await asyncio.gather(*(one(session) for _ in range(count))))
 
 
-def report_latency(times):
-    print(f"{'way':<16}{'median ms':>10}{'p99 ms':>9}{'added ms':>10}  added, by round")
-    direct = [statistics.median(taken) for taken in times["direct"]]
-    for way, by_round in times.items():
-        every = [each for taken in by_round for each in taken]
-        added = [statistics.median(t) - base for t, base in zip(by_round, direct, strict=True)]
-        tail = statistics.quantiles(every, n=100)[98]
-        print(
-            f"{way:<16}{statistics.median(every):10.3f}{tail:9.3f}"
-            f"{statistics.median(added):10.3f}  {min(added):.3f} to {max(added):.3f}"
-        )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--router", help="the vllm-router program, to measure it too")
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--requests", type=int, default=200, help="in each round")
-    parser.add_argument("--streams", type=int, default=1000)
-    options = parser.parse_args()
+def run(options):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with ExitStack() as stack:
@@ -150,14 +131,23 @@ def main():
         urls = {"direct": f"http://127.0.0.1:{port}", "gateway": server.url}
         if options.router:
             urls["vllm-router"] = stack.enter_context(router(options.router, urls["direct"]))
-        print("CPU, mock backend. Targets: under 0.5 ms added, and under 1 ms over gRPC.")
-        report_latency(uvloop.run(latencies(urls, server.grpc, options.rounds, options.requests)))
-        print(f"\n{options.streams} streams at once, an event every {PACE} s. Target: none lost.")
-        for way, url in urls.items():
-            began = time.perf_counter()
-            whole = uvloop.run(streams(url, options.streams, folder / f"{way}.gate"))
-            print(f"{way:<16}{options.streams - whole} lost, {time.perf_counter() - began:.1f} s")
-
-
-if __name__ == "__main__":
-    main()
+        for count in map(int, options.sweep(SENTENCES)):
+            prompt, requests = SENTENCE * count, max(10, 2000 // count)
+            rounds = uvloop.run(latencies(urls, server, prompt, len(options.seeds(20)), requests))
+            medians, point = by_column(rounds, statistics.median), f"{len(prompt):,} bytes"
+            yield Figure("Median request, ms", point, medians)
+            added = {
+                way: [a - b for a, b in zip(times, medians["direct"], strict=True)]
+                for way, times in medians.items()
+                if way != "direct"
+            }
+            figure = Figure("Added, ms", point, added)
+            for way, target in TARGETS.items():
+                figure.require(way, at_most=target if count == SENTENCES[0] else None)
+            yield figure
+        count = max(1, round(STREAMS * options.scale))
+        lost = {
+            way: [count - uvloop.run(streams(url, count, folder / f"{way}.gate"))]
+            for way, url in urls.items()
+        }
+        yield Figure("Streams lost", f"of {count:,} at once", lost).require("gateway", at_most=0)

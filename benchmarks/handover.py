@@ -1,24 +1,31 @@
-"""How long a request waits for 1 GiB that a neighbour holds as cache. Simulated H100.
+"""How long a request waits for 1 GiB that a neighbour holds as cache.
 
 The forward pass of the asking engine takes no time, so its time to first token is the hand-over
 plus vLLM's own handling of the request, which the first row shows alone.
 """
 
-import argparse
 import itertools
 import time
 
 import numpy as np
 
 import kvcached
-from benchmarks.simulation import TOKENS_PER_GIB, h100
+from benchmarks.rig.devices import SimulatedH100
+from benchmarks.rig.models import LLAMA_8B
+from benchmarks.rig.report import Check, Figure
 from kvcached.sizes import GiB, MiB
 from tests.support.ledger import tenant
 from tests.support.simulated import StepTime
 from tests.support.simulated.load import prompts
 
-STEP = 0.020
+STEP, TRIALS = 0.020, 100
+TOKENS_PER_GIB = GiB // LLAMA_8B.shape.token_bytes
 _seeds = itertools.count()
+
+
+def start(gpu, name, step=0, **variables):
+    settings = {"max_num_batched_tokens": 16384, "max_num_seqs": 128}
+    return gpu.engine(name, LLAMA_8B, settings, step_time=StepTime(step), **variables)
 
 
 def gibibytes(count):
@@ -39,17 +46,17 @@ def refill(engine, name, size):
 
 
 def already_backed(trials):
-    with h100() as gpu:
-        taker = gpu.engine("taker", limit="16G")
+    with SimulatedH100() as gpu:
+        taker = start(gpu, "taker", limit="16G")
         refill(taker, "taker", 16 * GiB)
         return [first_token_ms(taker) for _ in range(trials)]
 
 
 def between_full_tenants(trials):
     """The taker's own cache is the hotter, so the giver's pays."""
-    with h100() as gpu:
-        giver = gpu.engine("giver", budget="32G", limit="16G")
-        taker = gpu.engine("taker", limit="16G")
+    with SimulatedH100() as gpu:
+        giver = start(gpu, "giver", budget="32G", limit="16G")
+        taker = start(gpu, "taker", limit="16G")
         refill(giver, "giver", 16 * GiB)
         time.sleep(3)
         hot, times = gibibytes(16), []
@@ -65,9 +72,9 @@ def between_full_tenants(trials):
 
 def to_a_cold_tenant(trials, busy):
     """A busy giver decodes 32 requests, whose blocks lie all over its chunks."""
-    with h100() as gpu:
-        giver = gpu.engine("giver", budget="16G", step_time=StepTime(STEP if busy else 0))
-        taker, times, running = gpu.engine("taker"), [], []
+    with SimulatedH100() as gpu:
+        giver = start(gpu, "giver", budget="16G", step=STEP if busy else 0)
+        taker, times, running = start(gpu, "taker"), [], []
         for _ in range(trials):
             refill(giver, "giver", 16 * GiB - 64 * MiB)
             if busy:
@@ -79,34 +86,27 @@ def to_a_cold_tenant(trials, busy):
 
 
 def kept_after_reclaim():
-    with h100() as gpu:
-        giver = gpu.engine("giver", limit="32G")
+    with SimulatedH100() as gpu:
+        giver = start(gpu, "giver", limit="32G")
         refill(giver, "giver", 32 * GiB)
-        for limit in ("24G", "16G", "6G", "1G"):
-            (after,) = kvcached.set_limit("giver", limit)
-            print(
-                f"limit {limit:>4}: keeps {after.used_bytes / GiB:5.2f} GiB, "
-                f"{(after.cached_bytes + after.live_bytes) / after.used_bytes:.1%} of it cache"
-            )
-        print(f"all reclaimed: keeps {kvcached.trim('giver')[0].used_bytes // MiB} MiB")
+        for limit in ("24G", "16G", "6G", "1G", None):
+            (after,) = kvcached.set_limit("giver", limit) if limit else kvcached.trim("giver")
+            useful = 100 * (after.cached_bytes + after.live_bytes) / after.used_bytes
+            kept = {"Keeps, MiB": [after.used_bytes / MiB], "Cache, % of that": [useful]}
+            yield Figure("An engine of 32 GiB, by new limit", limit or "all reclaimed", kept)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200)
-    trials, medians = parser.parse_args().trials, {}
-    for label, times in {
-        "memory already backed": lambda: already_backed(trials),
-        "between 16 GiB tenants": lambda: between_full_tenants(trials),
-        "to a cold tenant": lambda: to_a_cold_tenant(trials, busy=False),
-        "to a cold tenant, giver busy": lambda: to_a_cold_tenant(trials, busy=True),
-    }.items():
-        medians[label] = median, p99 = np.percentile(times(), [50, 99])
-        print(f"{label:30} median {median:6.1f} ms   p99 {p99:6.1f} ms", flush=True)
-    extra = (medians["to a cold tenant, giver busy"] - medians["to a cold tenant"]) / (1e3 * STEP)
-    print(f"a busy giver adds {extra[0]:.1f} of its steps at the median, {extra[1]:.1f} at p99")
-    kept_after_reclaim()
+def run(options):
+    trials, measure = max(1, round(TRIALS * options.scale)), "First token of 1 GiB, ms"
 
+    def row(point, times, target):
+        median, p99 = np.percentile(times, [50, 99])
+        return Figure(measure, point, {"Median": [median]}, [Check("p99", [p99], at_most=target)])
 
-if __name__ == "__main__":
-    main()
+    yield row("The memory is there already", already_backed(trials), None)
+    yield row("From an idle neighbour, both at 16 GiB", between_full_tenants(trials), 50)
+    cold = to_a_cold_tenant(trials, busy=False)
+    yield row("From an idle neighbour, to a cold engine", cold, 100)
+    three_steps_more = round(np.percentile(cold, 99) + 3000 * STEP)
+    yield row("The same, from one in 20 ms steps", to_a_cold_tenant(trials, True), three_steps_more)
+    yield from kept_after_reclaim()

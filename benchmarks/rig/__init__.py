@@ -1,0 +1,1 @@
+"""What the benchmarks share: models, engines, baselines, traffic and reports."""
