@@ -3,24 +3,26 @@
 import functools
 import logging
 import math
-import select
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import vllm.envs
+from vllm.utils.network_utils import get_ip
 from vllm.v1.engine import EngineCoreRequestType
 
-from kvcached.engine.messages import Order, Report, Usage, Welcome, combine
-from kvcached.sharing.doorbell import Doorbell
+from kvcached.engine.bell import Bell
+from kvcached.engine.messages import Order, Ranks, Report, Usage, Welcome
 
 logger = logging.getLogger(__name__)
 
 _TICK = 0.1
+
+
+def _on_rank(worker: Any, method: str, *args: Any) -> Any:
+    return getattr(worker.kvcached_rank, method)(*args)
 
 
 class Link:
@@ -40,17 +42,20 @@ class Link:
         self._closed = False
         self._inbox = getattr(core, "input_queue", None)
         self._entered = threading.RLock()
+        self._in_lock_step = core.vllm_config.parallel_config.data_parallel_size > 1
         if self._inbox is None:
             self._guard_core()
         else:
             self._hook_idle_loop()
-        ranks: list[Welcome] = self._call("kvcached_welcome")
+        if self._in_lock_step:
+            self._hook_dummy_batches()
+        ranks: list[Welcome] = self._call(_on_rank, "welcome")
+        self._ranks = Ranks([rank.id for rank in ranks])
         self.name = ranks[0].name
         self.smallest_chunk = min(capacity, max(rank.smallest_chunk for rank in ranks))
         self.block_bytes = max(rank.block_bytes for rank in ranks)
-        with tempfile.TemporaryDirectory(prefix="kvcached-") as folder:
-            self._bell = Doorbell.create(bell := Path(folder, "bell"))
-            self._call("kvcached_attach", str(bell), self.name, self.smallest_chunk, capacity)
+        self._call(_on_rank, "attach", self.smallest_chunk, capacity)
+        self._bell = Bell(functools.partial(self._call, _on_rank, "connect"), self._host)
         self._thread = threading.Thread(target=self._listen, name="kvcached-bell", daemon=True)
 
     def start(self) -> None:
@@ -64,6 +69,7 @@ class Link:
         """One message at a time: `receive` comes next."""
         # First, so that a ring from now on is not lost.
         self._rung.clear()
+        usage = self._ranks.brief(usage)
         self._reply = self._call("kvcached_exchange", usage, order, non_block=True)
         self.due = True
 
@@ -72,13 +78,17 @@ class Link:
         if not wait and not getattr(self._reply, "poll", self._reply.done)():
             return None
         reply, self._reply = self._reply, None
+        report = self._ranks.hear(reply.result())
         self.due = False
-        if self._rung.is_set():
+        if self._rung.is_set() or self._ranks.have_news:
             self.due = True
-        return combine(reply.result())
+        return report
 
     def doze(self) -> None:
         """Sleep until the bell rings or a client has something to say."""
+        if self._in_lock_step:
+            # The other data-parallel ranks cannot take a step unless this one does.
+            return
         if self._inbox is None:
             self._rung.wait(_TICK)
             return
@@ -88,9 +98,16 @@ class Link:
 
     def close(self) -> None:
         self._closed = True
-        self._bell.ring()
 
-    def _call(self, method: str, *args: Any, non_block: bool = False) -> Any:
+    def _host(self) -> str:
+        """The address at which vLLM's own queue reaches workers on other nodes."""
+        if not self._core.model_executor.uses_ray:
+            return get_ip()
+        import ray
+
+        return ray.util.get_node_ip_address()
+
+    def _call(self, method: object, *args: Any, non_block: bool = False) -> Any:
         timeout = vllm.envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
         executor = self._core.model_executor
         return executor.collective_rpc(method, timeout=timeout, args=args, non_block=non_block)
@@ -105,12 +122,31 @@ class Link:
 
         self._core._notify_idle_state_callbacks = before_each_wait
 
+    def _hook_dummy_batches(self) -> None:
+        """A rank with no requests, while others have some, neither schedules nor goes idle."""
+        core, execute = self._core, self._core.execute_dummy_batch
+
+        def after_tending() -> Any:
+            if self.due and core.deferred_step is None:
+                self._tend()
+            return execute()
+
+        core.execute_dummy_batch = after_tending
+
+    def _wait_for_bell(self) -> bool:
+        try:
+            return self._bell.wait(_TICK)
+        except ConnectionError:
+            # vLLM watches only the workers that it started itself, and not those of other nodes.
+            stopping = self._closed or getattr(self._core.model_executor, "shutting_down", False)
+            if self._inbox is not None and not stopping and self._core.is_running():
+                logger.error("A worker of %s has gone, so the engine stops.", self.name)
+                self._inbox.put_nowait((EngineCoreRequestType.EXECUTOR_FAILED, b""))
+            return False
+
     def _listen(self) -> None:
-        poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
         while not self._closed:
-            if poller.poll(_TICK * 1000) or time.monotonic() >= self.deadline:
-                self._bell.answer()
+            if self._wait_for_bell() or time.monotonic() >= self.deadline:
                 self._rung.set()
                 self.due = True
                 if self._inbox is not None:

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -16,6 +17,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from prometheus_client.utils import floatToGoString
 
 from kvcached.engine import seams
+from kvcached.engine.peers import engine_id
 from kvcached.sharing.control import open_ledger, read_rows
 from kvcached.sharing.histogram import BOUNDS
 from kvcached.sharing.row import Row
@@ -27,18 +29,17 @@ _LATENCIES = {
     "reclaim": "Time from being asked for memory to having given it back.",
 }
 
+_engines: set[str] = set()
+
 
 class EngineCollector(Collector):
-    def __init__(self) -> None:
-        self.engines: set[str] = set()
-
     def describe(self) -> Iterator[Metric]:
         return _families([])
 
     def collect(self) -> Iterator[Metric]:
         with closing(open_ledger()) as reader:
             rows = read_rows(reader)
-        return _families([row for row in rows if row.engine in self.engines and row.metrics])
+        return _families([row for row in rows if row.engine in _engines and row.metrics])
 
 
 def _families(rows: list[Row]) -> Iterator[Metric]:
@@ -64,7 +65,9 @@ def _families(rows: list[Row]) -> Iterator[Metric]:
 
 
 @functools.cache
-def _collector() -> EngineCollector:
+def export(engine: str = "") -> None:
+    """Add our metrics to this front end's /metrics."""
+    _engines.add(engine)
     collector = EngineCollector()
 
     def with_ours(original: Callable[[], CollectorRegistry]) -> Any:
@@ -75,8 +78,12 @@ def _collector() -> EngineCollector:
 
     seams.check([seams.METRICS_REGISTRY])
     seams.METRICS_REGISTRY.wrap(with_ours)
-    return collector
 
 
-def export(engine: str) -> None:
-    _collector().engines.add(engine)
+def follow(ready_response: bytes) -> None:
+    """Take note of an engine that this front end serves.
+
+    Its own config does not tell: each of several front ends makes up another id.
+    """
+    if ready_response:
+        _engines.add(engine_id(msgspec.msgpack.decode(ready_response)["instance_id"]))

@@ -5,16 +5,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from kvcached.engine.bell import Cord, Invitation
 from kvcached.engine.messages import Grow, Order, Report, Shrink, Usage, Welcome
 from kvcached.errors import OutOfMemory
 from kvcached.memory.backing import Backing
 from kvcached.memory.device import Device
 from kvcached.memory.geometry import Geometry, Segment
 from kvcached.settings import Settings
-from kvcached.sharing.doorbell import Doorbell
 from kvcached.sharing.histogram import Histogram
 from kvcached.sharing.member import Member
 
@@ -37,7 +36,7 @@ class Rank:
         self._measure_fixed: Callable[[], int] = lambda: 0
         self._measured_at = 0.0
         self._smallest = 0
-        self._bell: Doorbell | None = None
+        self._bell: Cord | None = None
         self._usage: Usage | None = None
         self._reported: Report | None = None
         self._refused = False
@@ -116,18 +115,24 @@ class Rank:
         self.member.update(base=self.backing.geometry.bytes_for(self._smallest))
 
     def welcome(self) -> Welcome:
-        geometry = self.backing.geometry
-        return Welcome(self.member.row.name, geometry.smallest_chunk, geometry.block_bytes)
+        row, geometry = self.member.row, self.backing.geometry
+        return Welcome(row.id, row.name, geometry.smallest_chunk, geometry.block_bytes)
 
-    def attach(self, bell: Path, name: str, smallest_chunk: int, capacity: int) -> None:
-        """Take the name and the sizes that all ranks have in common."""
+    def attach(self, smallest_chunk: int, capacity: int) -> None:
+        """Take the sizes that all ranks have in common."""
         self._smallest = smallest_chunk
         self.member.check()
-        self.member.update(name=name, capacity=self.backing.geometry.bytes_for(capacity))
+        self.member.update(capacity=self.backing.geometry.bytes_for(capacity))
         self.back(smallest_chunk)
         self.member.await_verdict()
-        with self._lock:
-            self._bell = Doorbell(bell)
+
+    def connect(self, invitation: Invitation) -> str:
+        """Connect to the scheduler's bell, unless connected already. Returns why not, if not."""
+        try:
+            self._bell = self._bell or Cord(invitation)
+        except OSError as error:
+            return str(error)
+        return ""
 
     def exchange(self, usage: Usage, order: Order) -> Report:
         """Carry out `order`, whose moves the worker has queued on the device already."""
@@ -144,13 +149,18 @@ class Rank:
                 self._refused = not self.member.cover(claim)
                 if not self._refused:
                     backing.grow(order.ends)
+            demand, wanted = usage.demand, usage.wanted
+            if (most := usage.briefs[self.member.row.id].most) is not None:
+                # The largest request keeps its turn on every device, so the oldest always runs.
+                most = max(most, usage.need)
+                demand, wanted = min(demand, most), min(wanted, most)
             self._refresh(
                 live=(usage.live - 1) * geometry.block_bytes,
                 cached=usage.cached * geometry.block_bytes,
                 base=geometry.bytes_for(self._smallest),
                 need=geometry.bytes_for(usage.need),
-                demand=geometry.bytes_for(usage.demand),
-                wanted=geometry.bytes_for(usage.wanted),
+                demand=geometry.bytes_for(demand),
+                wanted=geometry.bytes_for(wanted),
                 cache=tuple((at, blocks * geometry.block_bytes) for at, blocks in usage.cache),
                 # While it waits for fixed bytes, the row's turn is that wait's.
                 **({} if self._state else {"since": usage.since}),
@@ -191,7 +201,7 @@ class Rank:
                 self._time_reclaim(now)
             if usage := self._usage:
                 if not (backing and backing.busy):
-                    fields["applied"] = usage.applied
+                    fields["applied"] = usage.briefs[self.member.row.id].applied
                 fields["metrics"] = {
                     "map": self._map_seconds.snapshot(),
                     "reclaim": self._reclaim_seconds.snapshot(),

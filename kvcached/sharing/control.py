@@ -100,7 +100,7 @@ def summarize(rows: list[Row]) -> list[TenantInfo]:
             ipc=name,
             device=device,
             pid=min(row.pid for row in ranks),
-            state="stopped" if any(policy.is_stopped(r, now) for r in ranks) else ranks[0].state,
+            state=_state(ranks, now),
             used_bytes=sum(row.used for row in ranks),
             live_bytes=sum(row.live for row in ranks),
             cached_bytes=sum(row.cached for row in ranks),
@@ -111,6 +111,13 @@ def summarize(rows: list[Row]) -> list[TenantInfo]:
         )
         for (name, device), ranks in sorted(groups.items())
     ]
+
+
+def _state(ranks: list[Row], now: float) -> str:
+    if any(policy.is_stopped(row, now) for row in ranks):
+        return "stopped"
+    # Data-parallel ranks each have requests of their own.
+    return max((row.state for row in ranks), key=lambda state: (state != "idle", state != "busy"))
 
 
 def _folder() -> Folder:

@@ -6,7 +6,7 @@ import time
 import uuid
 from contextlib import closing
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 from kvcached.errors import LedgerError, SettingError
 from kvcached.memory.device import Device
@@ -16,6 +16,8 @@ from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Entry, Reader, Snapshot
 from kvcached.sharing.row import OtherFormat, Row
 from kvcached.sizes import format_size
+
+_AGREE_SECONDS = 3.0
 
 
 def first_row(device: Device, settings: Settings, default_name: str, engine: str) -> Row:
@@ -68,22 +70,28 @@ def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:
 
 
 def _take_name(entry: Entry, reader: Reader, row: Row, exact: bool) -> Row:
-    def taken() -> dict[str, Row]:
-        return {other.name: other for other in reader.read().rows if other.engine != row.engine}
+    def look() -> tuple[dict[str, Row], set[str]]:
+        """The names of other tenants, and those of our own engine's other ranks."""
+        rows = [other for other in reader.read().rows if other.name]
+        theirs = {other.name: other for other in rows if other.engine != row.engine}
+        return theirs, {other.name for other in rows if other.engine == row.engine}
 
+    # Ranks that were renamed after the ledger was deleted may never agree.
+    agree_until = time.monotonic() + _AGREE_SECONDS
     while True:
-        names = taken()
+        names, ours = look()
         if exact and row.name in names:
             raise SettingError(
                 f"The name {row.name!r} is in use by pid {names[row.name].pid}. "
                 "Give each tenant its own (KVCACHED_IPC_NAME)."
             )
         numbered = (f"{row.name}-{n}" if n > 1 else row.name for n in count(1))
-        named = replace(row, name=next(name for name in numbered if name not in names))
-        entry.publish(named)
-        if named.name not in taken():
+        free = (name for name in chain(sorted(ours), numbered) if name not in names)
+        entry.publish(named := replace(row, name=next(free)))
+        names, ours = look()
+        if named.name not in names and (ours <= {named.name} or time.monotonic() > agree_until):
             return named
-        # Another newcomer chose it at the same moment.
+        # Another newcomer chose it, or another of our ranks chose otherwise, at the same moment.
         entry.publish(replace(row, name=""))
         time.sleep(random.uniform(0, 0.02))
 

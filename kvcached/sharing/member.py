@@ -14,7 +14,7 @@ from typing import Any
 from kvcached.errors import LedgerError, OutOfMemory, SettingError
 from kvcached.memory.device import Device
 from kvcached.settings import Settings
-from kvcached.sharing import commands, explain, joining, policy
+from kvcached.sharing import commands, explain, joining, policy, together
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, Snapshot, ring
 from kvcached.sharing.outsiders import Outsiders
@@ -70,6 +70,8 @@ class Member:
         self.verdict = Verdict()
         self.can_ask_device = False
         """Set it once asking how much is free no longer costs the process a context."""
+        self.gather: together.Gather | None = None
+        """Set it on every rank of an engine, and they claim fixed bytes all or not at all."""
         self.timeout = settings.wait_timeout
         self._folder = Folder.of(settings.folder)
         row = joining.first_row(device, settings, default_name, engine)
@@ -120,12 +122,14 @@ class Member:
 
         The default timeout is renewed while a neighbour is starting, and so has some to return.
         """
-        self.update(fixed_wanted=size, since=(began := time.time()))
         what = f"{format_size(size)} for its weights and activations"
+        if self.gather:
+            together.claim(self, size, self.gather, LONGEST_START, what)
+            return
+        self.update(fixed_wanted=size, since=(began := time.time()))
         try:
             while self._row.fixed != size:
-                now = time.time()
-                starting = any(policy.is_starting(row, now) for row in self._snapshot.rows)
+                now, starting = time.time(), self.neighbour_is_starting()
                 try:
                     self.wait(lambda: self._row.fixed == size, what, timeout)
                 except OutOfMemory:
@@ -134,6 +138,16 @@ class Member:
         except BaseException:
             self.update(fixed_wanted=self._row.fixed)
             raise
+
+    def neighbour_is_starting(self) -> bool:
+        now = time.time()
+        return any(policy.is_starting(row, now) for row in self._snapshot.rows)
+
+    def would_admit(self, size: int) -> bool:
+        """Whether the policy would make room for `size` fixed bytes."""
+        row = replace(self._row, fixed_wanted=size, beat=(now := time.time()))
+        plan = policy.plan([row, *self._snapshot.rows], self._outsiders.lasting, now)
+        return row.id in plan.admitted or size == row.firm
 
     def check(self, **fields: Any) -> None:
         """Raise SettingError if the row could not hold with these changes."""
@@ -169,6 +183,9 @@ class Member:
         text = explain.holders(self._row, self._snapshot, self._outsiders.lasting, time.time())
         return f"{text} {self._trouble}".rstrip()
 
+    def waited_in_vain(self, what: str, seconds: float) -> str:
+        return f"{self._row.name} waited {seconds:g} s for {what}. {self.holders()}"
+
     def wait(self, granted: Callable[[], bool], what: str, timeout: float | None = None) -> None:
         """Wait until `granted()`, or raise OutOfMemory for want of `what`."""
         timeout = self.timeout if timeout is None else timeout
@@ -176,9 +193,7 @@ class Member:
             # However short the timeout, what is there for the taking is granted.
             patience = max(timeout, TICK) + max(0.0, self._claims_from + TICK - time.monotonic())
             if not self._changed.wait_for(lambda: self._closed or granted(), patience):
-                raise OutOfMemory(
-                    f"{self._row.name} waited {timeout:g} s for {what}. {self.holders()}"
-                )
+                raise OutOfMemory(self.waited_in_vain(what, timeout))
             if self._closed:
                 raise LedgerError(f"{self._row.name} has left the ledger.")
 

@@ -34,9 +34,8 @@ def is_stopped(row: Row, now: float) -> bool:
 
 def is_starting(row: Row, now: float) -> bool:
     """Whether it is loading or warming up, and waits for nobody."""
-    return (
-        row.state == "starting" and row.fixed == row.fixed_wanted > 0 and not is_stopped(row, now)
-    )
+    waiting = row.fixed != row.fixed_wanted or row.firm is not None or is_stopped(row, now)
+    return row.state == "starting" and row.fixed > 0 and not waiting
 
 
 def settled(rows: Sequence[Row]) -> list[Row]:
@@ -69,7 +68,8 @@ def within_reach(row: Row, rows: Sequence[Row], pool: float) -> int:
 
 def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
     """Floors first, then live demand by turn and by weight, then cache from hottest to coldest."""
-    rows = sorted(as_they_stand(rows, now), key=lambda row: (row.since, row.id))
+    # An engine's ranks agree on the first two, so engines take turns in one order on every device.
+    rows = sorted(as_they_stand(rows, now), key=lambda row: (row.since, row.engine, row.id))
     room, admitted = _admit_fixed(rows, device_room(rows, outsiders))
     pool = int(min(room, budget(rows)))
     targets = _share_live(rows, pool)
@@ -78,15 +78,16 @@ def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
 
 
 def as_they_stand(rows: Sequence[Row], now: float) -> list[Row]:
-    """The rows, with all that cannot be given up now counted in `base`."""
-    return [
-        replace(row, fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
-        if is_stopped(row, now)
-        else replace(row, base=row.pinned)
-        if row.pinned > row.base
-        else row
-        for row in rows
-    ]
+    """The rows, with what cannot be given up now in `base`, and provisional claims undone."""
+    return [_as_it_stands(row, now) for row in rows]
+
+
+def _as_it_stands(row: Row, now: float) -> Row:
+    if is_stopped(row, now):
+        return replace(row, fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
+    if row.firm is not None and row.fixed > row.firm:
+        row = replace(row, fixed=row.firm)
+    return replace(row, base=row.pinned) if row.pinned > row.base else row
 
 
 def _capped(row: Row, size: int) -> int:

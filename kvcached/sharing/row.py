@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcached.errors import LedgerError
 
-FORMAT = 1
+FORMAT = 2
 PAGE = 4096
 """A row is one page, rewritten in place, so a full tmpfs cannot stop a tenant from publishing."""
 
@@ -44,6 +44,8 @@ class Row:
 
     # Claims.
     fixed: int = 0
+    firm: int | None = None
+    """Set while ranks claim together: the part of `fixed` that is not provisional."""
     held: int = 0
     hold: int = 0
     """The part of `fixed` that is room for memory which others allocate."""

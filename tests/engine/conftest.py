@@ -9,7 +9,7 @@ def start(ledger):
     engines = []
 
     def start(name, *, driver=None, wait=True, env=(), **keywords):
-        setup_keys = {"shape", "step_time", "options", "checked", "prepare"}
+        setup_keys = {"shape", "step_time", "options", "checked", "prepare", "devices"}
         setup = {key: keywords.pop(key) for key in setup_keys & keywords.keys()}
         variables = {
             "ENABLE_KVCACHED": "true",

@@ -13,9 +13,10 @@ def join(ledger):
     def join(default_name="model", engine=None, **variables):
         environ = {f"KVCACHED_{key.upper()}": str(value) for key, value in variables.items()}
         settings = Settings.from_environment({"KVCACHED_DIR": str(ledger)} | environ)
-        members.append(Member(host_device(), settings, default_name, engine or str(len(members))))
-        members[-1].start()
-        return members[-1]
+        member = Member(host_device(), settings, default_name, engine or str(len(members)))
+        members.append(member)
+        member.start()
+        return member
 
     yield join
     for member in members:

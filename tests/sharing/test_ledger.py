@@ -10,7 +10,7 @@ import pytest
 
 import kvcached
 from kvcached.sharing.folder import Folder
-from kvcached.sharing.row import Row
+from kvcached.sharing.row import FORMAT, Row
 from kvcached.sizes import MiB
 from tests.support.waiting import holds_for, wait_until
 
@@ -122,10 +122,10 @@ Member(host_device(), Settings.from_environment(), "late", "late")
 def test_a_newcomer_is_told_of_a_live_tenant_of_another_version(join, ledger):
     ledger.mkdir()
     path = ledger / "host.future.row"
-    path.write_bytes(Row("future").encode().replace(b"kvcached-row 1", b"kvcached-row 2"))
+    path.write_bytes(Row("future").encode().replace(b"row %d" % FORMAT, b"row 99"))
     with path.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        with pytest.raises(kvcached.LedgerError, match=r"format 2.*same version"):
+        with pytest.raises(kvcached.LedgerError, match=r"format 99.*same version"):
             join()
     join()
     assert not path.exists()

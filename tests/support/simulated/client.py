@@ -34,6 +34,8 @@ class Setup:
     step_time: StepTime = field(default_factory=StepTime)
     checked: bool = True
     timeline: str | None = None
+    devices: tuple | None = None
+    """The fake GPU of each worker, with tensor, pipeline or data parallelism."""
     options: dict = field(default_factory=dict)
     """For vLLM's EngineArgs."""
     prepare: Callable | None = None
@@ -49,10 +51,12 @@ def _serve(pipe, setup):
 class SimulatedEngine:
     """Takes the fields of Setup. `ready()` waits for the start, and raises what stopped it."""
 
+    serve = staticmethod(_serve)
+
     def __init__(self, env, **setup):
         self.setup = Setup(env, **setup)
         self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, self.setup), daemon=True)
+        self._process = _context.Process(target=self.serve, args=(theirs, self.setup), daemon=True)
         self._process.start()
         theirs.close()
         self._keys, self._lock = itertools.count(1), threading.Lock()

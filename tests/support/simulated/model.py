@@ -16,6 +16,9 @@ class Shape:
     kv_heads: int = 2
     head_size: int = 64
     weight_bytes: int = 0
+    """Of each rank."""
+    stages: tuple | None = None
+    """The pipeline stage of each layer."""
 
     @property
     def token_bytes(self):
@@ -33,6 +36,8 @@ class StepTime:
     fixed: float = 0.001
     per_token: float = 0.0
     per_context_token: float = 0.0
+    lag: float = 0.0
+    """For how long the last rank does not begin each step, while the others run ahead."""
 
     def of(self, tokens, context_tokens):
         return self.fixed + tokens * self.per_token + context_tokens * self.per_context_token

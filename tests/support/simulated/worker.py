@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from vllm.distributed import get_world_group, init_distributed_environment
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -56,7 +57,19 @@ class SimulatedWorker(WorkerBase):
     driver = None
     steps = 0
 
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        parallel, self._gpu = self.parallel_config, 0
+        self._has_peers = parallel.world_size_across_dp > 1
+        if self.driver and self.setup.devices:
+            self._gpu = self.setup.devices[self.rank]
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(self._gpu)
+            self.driver.load()
+
     def init_device(self):
+        if self._has_peers:
+            size, method = self.parallel_config.world_size, self.distributed_init_method
+            init_distributed_environment(size, self.rank, method, self.local_rank, "gloo")
         self.device = CPU
         self.model_runner = SimpleNamespace(model=None)
         self._timeline = Timeline(self.setup.timeline)
@@ -68,7 +81,7 @@ class SimulatedWorker(WorkerBase):
         self.model_runner.model = model = torch.nn.Module()
         model.register_buffer("weights", torch.empty(size, dtype=torch.uint8, device="meta"))
         if self.driver and size:
-            assert self.driver.charge(size), "the weights do not fit"
+            assert self.driver.charge(size, self._gpu), "the weights do not fit"
 
     def get_supported_tasks(self):
         return ("generate",)
@@ -78,6 +91,7 @@ class SimulatedWorker(WorkerBase):
 
     def get_kv_cache_layer_configs(self):
         shape = self.setup.shape
+        stage = self.rank // self.parallel_config.tensor_parallel_size
         spec = AttentionSpec(
             BLOCK_TOKENS,
             num_kv_heads=shape.kv_heads,
@@ -89,6 +103,7 @@ class SimulatedWorker(WorkerBase):
             if window
             else FullAttentionManager.layer_config(spec)
             for index, window in enumerate(shape.windows)
+            if not shape.stages or shape.stages[index] == stage
         }
 
     def determine_available_memory(self):
@@ -128,10 +143,16 @@ class SimulatedWorker(WorkerBase):
     def reset_encoder_cache(self):
         pass
 
+    def execute_dummy_batch(self):
+        self._meet_other_replicas()
+
     def execute_model(self, step):
+        if self.setup.step_time.lag and self.rank == self.parallel_config.world_size - 1:
+            time.sleep(self.setup.step_time.lag)
         computed = self._update_requests(step)
         if not step.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
+        self._meet_other_replicas()
         ends = {key: computed[key] + count for key, count in step.num_scheduled_tokens.items()}
         # All writes come first: a request may hit a block that another fills in the same step.
         for key, end in ends.items() if self._layers else ():
@@ -152,6 +173,11 @@ class SimulatedWorker(WorkerBase):
 
     def sample_tokens(self, grammar):
         return self._output
+
+    def _meet_other_replicas(self):
+        """As the layers of a mixture of experts do."""
+        if self.parallel_config.data_parallel_size > 1:
+            get_world_group().barrier()
 
     def _update_requests(self, step):
         tables, computed = self.model_runner.block_tables, {}
@@ -189,5 +215,15 @@ class SimulatedWorker(WorkerBase):
             cache[self._slots(key, group, max(0, end - (window or end)), end)]
             for group, window, cache in self._layers
         )
+        if self._has_peers:
+            seen = self._as_the_whole_model_sees(seen, np.array(self._tokens[key][:end]))
         self._tokens[key].append(sum(map(digest, seen)) % VOCABULARY)
         return self._tokens[key][-1:]
+
+    def _as_the_whole_model_sees(self, seen, tokens):
+        """Only one rank's samples reach the scheduler, so each vouches for its own layers."""
+        for read, (_, window, _) in zip(seen, self._layers, strict=True):
+            if not np.array_equal(read, tokens[-(window or 0) :]):
+                print(f"Rank {self.rank} read other tokens than it wrote.", flush=True)
+                os._exit(1)
+        return [tokens[-(window or 0) :] for window in self.setup.shape.windows]
