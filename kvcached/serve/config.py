@@ -116,6 +116,13 @@ def _no_nul(text: str) -> str:
     return text
 
 
+def _keys(value: object) -> object:
+    """A template that left the keys out must not open the server to everyone."""
+    if value != [] and not _listed(value):
+        raise ValueError("this is empty. Give a key, or remove the line to serve without one.")
+    return _listed(value)
+
+
 def _key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text) or text.startswith("$"):
         raise ValueError(
@@ -142,7 +149,8 @@ class _Section(BaseModel):
     def _empty_means_default(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        optional = cls.model_fields.keys() - {"api_keys"}
+        return {k: v for k, v in data.items() if v is not None or k not in optional}
 
 
 class ModelSpec(_Section):
@@ -223,7 +231,7 @@ class Config(_Section):
     grpc: Annotated[Address, PlainValidator(_address)] | None = None
     budget: Annotated[str, AfterValidator(_setting("budget"))] | None = None
     api_keys: Annotated[
-        tuple[Annotated[str, AfterValidator(_key)], ...], BeforeValidator(_listed)
+        tuple[Annotated[str, AfterValidator(_key)], ...], BeforeValidator(_keys)
     ] = ()
     logs: FilePath | None = None
     max_body: Annotated[int, PlainValidator(_body_bytes)] = 32 * MiB
@@ -286,4 +294,6 @@ def _problem(error: Any) -> tuple[Place, str]:
         return place, f"unknown key. {hint}"
     if error["type"] == "value_error":
         return place, str(error["ctx"]["error"])
+    if error["type"] == "string_type" and error["input"] is None:
+        return place, 'this has no value. Write "" for an empty one.'
     return place, _SHAPES.get(error["type"], f"{error['msg']}, not {error['input']!r}.")

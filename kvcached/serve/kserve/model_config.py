@@ -35,7 +35,7 @@ DEFAULT = pb.ModelConfig(
 def read_config(path: Path) -> Any:
     config = pb.ModelConfig()
     try:
-        if path.suffix in _SERIALIZED:
+        if path.suffix.lower() in _SERIALIZED:
             config.ParseFromString(path.read_bytes())
         else:
             text_format.Parse(path.read_text(encoding="utf-8-sig"), config)
