@@ -41,9 +41,7 @@ def test_each_patch_applies_to_the_pinned_vllm_and_names_what_it_removes(patch, 
         assert file.read_text() != (VLLM.parent / file.relative_to(tmp_path)).read_text()
         compile(file.read_text(), file, "exec")
     [removes] = re.findall(r"^Removes: (.+)", patch.read_text(), re.M)
-    assert [
-        name for name in re.findall(r"\b[A-Z_]{6,}\b", removes) if name not in vars(seams)
-    ] == []
+    assert set(re.findall(r"\b[A-Z_]{6,}\b", removes)) <= vars(seams).keys()
     assert f"`{patch.stem}`" in (ROOT / "patches/README.md").read_text()
 
 

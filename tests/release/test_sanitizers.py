@@ -17,7 +17,7 @@ TESTS = [
     "tests/api/test_tenant.py",
 ]
 # These measure resident memory, which a sanitizer's shadow adds to.
-LEFT_OUT = "not as_the_system_sees_it"
+LEFT_OUT = "not comes_and_goes"
 
 
 @pytest.mark.parametrize(("checks", "runtime"), [("address,undefined", "asan"), ("thread", "tsan")])
