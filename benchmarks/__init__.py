@@ -10,4 +10,4 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

@@ -14,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.rig import report
+from benchmarks.rig.models import is_rehearsal
 from benchmarks.rig.report import Check, Figure
 
 SIMULATED, CPU, GPU = "simulated", "CPU", "GPU"
@@ -144,7 +145,7 @@ def main(words=None):
     file, titles = options.out / "results.json", {}
     if options.redraw:
         return publish(file, None)
-    rehearsal = options.gpu and "KVCACHED_CPU" in os.environ
+    rehearsal = options.gpu and is_rehearsal()
     for variable in [each for each in os.environ if "KVCACHED" in each]:
         if not (rehearsal and variable == "KVCACHED_CPU"):
             del os.environ[variable]

@@ -8,14 +8,13 @@ import time
 from pathlib import Path
 
 from benchmarks.rig.devices import SimulatedH100
-from benchmarks.rig.models import LLAMA_8B
+from benchmarks.rig.models import LLAMA_8B, is_rehearsal
 from benchmarks.rig.report import OURS, Figure, by_column
 from kvcached.memory.backing import Backing
 from kvcached.memory.chunks import Chunks
 from kvcached.memory.device import cuda_device, host_device
 from kvcached.memory.geometry import Geometry
 from kvcached.sizes import GiB, MiB
-from kvcached.switches import switch
 from tests.support.remote import remote_process
 
 SIZES = (1, 4, 16)
@@ -38,7 +37,7 @@ def _ends(way, smallest, capacity, blocks):
 
 def _grow(size, repeats):
     """Milliseconds for each way and repeat. Runs in a process of its own."""
-    backend = (host_device() if switch("KVCACHED_CPU") else cuda_device(0)).backend
+    backend = (host_device() if is_rehearsal() else cuda_device(0)).backend
     block = LLAMA_8B.shape.block_bytes
     strides = [block // LLAMA_8B.layers] * LLAMA_8B.layers
     geometry = Geometry.packed(strides, CAPACITY // block, 2 * MiB)

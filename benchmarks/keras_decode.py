@@ -8,7 +8,7 @@ import os
 import tempfile
 from functools import partial
 
-from benchmarks.rig.models import SMOL_135M
+from benchmarks.rig.models import SMOL_135M, stand_in
 from benchmarks.rig.offline import Contender, native, take_turns
 from tests.keras_models import presets
 from tests.support.remote import remote_process
@@ -47,7 +47,8 @@ def use_eager_keras(preset):
     ModelRegistry.register_model("TracedKerasForCausalLM", EagerKeras)
 
 
-def random_preset(folder, model):
+def random_preset(folder):
+    model = stand_in(SMOL_135M)
     with remote_process(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu") as call:
         return call(
             presets.save,
@@ -59,12 +60,13 @@ def random_preset(folder, model):
             intermediate_dim=model.intermediate,
             num_query_heads=model.heads,
             num_key_value_heads=model.kv_heads,
+            tie_word_embeddings=False,
         )
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as folder:
-        preset = f"hf://{options.model}" if options.model else random_preset(folder, SMOL_135M)
+        preset = f"hf://{options.model}" if options.model else random_preset(folder)
         model, env = f"keras_hub:{preset}", {} if options.model else {"VLLM_CACHE_ROOT": folder}
         contenders = {
             TRACED: Contender(model, env=env),

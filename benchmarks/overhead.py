@@ -6,10 +6,9 @@ from operator import attrgetter
 from benchmarks.rig import traffic
 from benchmarks.rig.contest import play, warm_up
 from benchmarks.rig.devices import device
-from benchmarks.rig.models import QWEN_06B
+from benchmarks.rig.models import QWEN_06B, is_rehearsal, scaled
 from benchmarks.rig.report import OURS, Figure, by_column
 from kvcached.sizes import GiB
-from kvcached.switches import switch
 
 PROMPTS, LENGTH, OUTPUT = (500, 50, 1), 512, 128
 OPTIONS = {"max_model_len": 4096, "max_num_seqs": 1024}
@@ -32,8 +31,8 @@ def _alone(name, options, counts):
     """Stock vLLM takes the whole GPU, so the two engines cannot run side by side."""
     with device(options) as gpu:
         sizing = {}
-        if not name and (not options.gpu or switch("KVCACHED_CPU")):
-            sizing["kv_cache_memory_bytes"] = gpu.scaled(70 * GiB, QWEN_06B)
+        if not name and (not options.gpu or is_rehearsal()):
+            sizing["kv_cache_memory_bytes"] = scaled(70 * GiB, QWEN_06B)
         engine = gpu.engine(name, QWEN_06B, OPTIONS | sizing)
         start = engine.call(attrgetter("phases", "start_seconds")) if options.gpu else None
         play([engine], [warm_up()], whole=True)

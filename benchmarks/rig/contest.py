@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.rig import player, traffic
 from benchmarks.rig.devices import device
-from benchmarks.rig.models import Model
+from benchmarks.rig.models import Model, scaled, stand_in
 from benchmarks.rig.peer_policy import PeerPolicy
 from benchmarks.rig.report import OURS
 from kvcached.sizes import GiB
@@ -109,8 +109,8 @@ def warm_up():
 
 
 def _start(gpu, scenario, arm):
-    model, count = gpu.stand_in(scenario.model), len(scenario.tenants)
-    pool = gpu.scaled(scenario.pool, scenario.model)
+    model, count = stand_in(scenario.model), len(scenario.tenants)
+    pool = scaled(scenario.pool, scenario.model)
     if arm == OURS:
         # Stock vLLM too fills the device to the brim.
         return [

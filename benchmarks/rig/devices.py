@@ -8,10 +8,9 @@ from unittest import mock
 
 import kvcached
 from benchmarks.rig import player
-from benchmarks.rig.models import TINY
+from benchmarks.rig.models import is_rehearsal, stand_in
 from benchmarks.rig.real_engine import RealEngine, write_model
 from kvcached.sizes import GiB
-from kvcached.switches import switch
 from tests.support.fake_driver import FakeDriver
 from tests.support.simulated import SimulatedEngine
 from tests.support.waiting import wait_until
@@ -48,14 +47,6 @@ class Device(ExitStack):
         if name := self._names[engine]:
             with mock.patch.dict(os.environ, self._env):
                 kvcached.trim(name)
-
-    def stand_in(self, model):
-        """The model that is served when `model` is asked for."""
-        return model
-
-    def scaled(self, size, model):
-        """The bytes in which its stand-in keeps as many tokens as `model` does in `size`."""
-        return size * self.stand_in(model).shape.token_bytes // model.shape.token_bytes
 
 
 class SimulatedH100(Device):
@@ -94,13 +85,10 @@ class RealGpu(Device):
         super().__init__()
         self._compiled = compiled
 
-    def stand_in(self, model):
-        return TINY if switch("KVCACHED_CPU") else model
-
-    def vllm_options(self, model):
-        options = {"model": str(write_model(self.stand_in(model))), "load_format": "dummy"}
+    def _vllm_options(self, model):
+        options = {"model": str(write_model(stand_in(model))), "load_format": "dummy"}
         options["skip_tokenizer_init"] = True
-        if switch("KVCACHED_CPU"):
+        if is_rehearsal():
             return options | {"enforce_eager": True, "dtype": "bfloat16"}
         if not self._compiled:
             options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL"}
@@ -110,7 +98,7 @@ class RealGpu(Device):
         if "kv_cache_memory_bytes" in options and env["ENABLE_KVCACHED"] == "False":
             # With a size given, this only says how much of the device must be free at the start.
             options["gpu_memory_utilization"] = 0.1
-        return RealEngine(env, options=self.vllm_options(model) | options, prepare=prepare)
+        return RealEngine(env, options=self._vllm_options(model) | options, prepare=prepare)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvcached.switches import switch
 from tests.support.simulated import Shape, StepTime
 
 BYTES_PER_SECOND = 2.8e12
@@ -71,4 +72,17 @@ QWEN_05B = Model("Qwen2.5-0.5B", "Qwen2", 24, 896, 4864, 14, 2, 64, 151_936, tie
 QWEN_4B = Model("Qwen3-4B", "Qwen3", 36, 2560, 9728, 32, 8, 128, 151_936, tied=True)
 SMOL_135M = Model("SmolLM2-135M", "Llama", 30, 576, 1536, 9, 3, 64, 49_152, tied=True)
 TINY = Model("tiny", "Llama", 2, 64, 64, 1, 1, 64, 32_000, tied=True)
-"""Stands in for each of the others when the GPU path is rehearsed on a CPU."""
+
+
+def is_rehearsal():
+    """Whether the GPU path runs on the CPU, with a tiny model in place of each of the others."""
+    return switch("KVCACHED_CPU")
+
+
+def stand_in(model):
+    return TINY if is_rehearsal() else model
+
+
+def scaled(size, model):
+    """The bytes in which its stand-in keeps as many tokens as `model` does in `size`."""
+    return size * stand_in(model).shape.token_bytes // model.shape.token_bytes

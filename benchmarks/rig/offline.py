@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from benchmarks.rig import traffic
-from benchmarks.rig.models import SMOL_135M
+from benchmarks.rig.models import SMOL_135M, is_rehearsal, stand_in
 from benchmarks.rig.real_engine import write_model
 from benchmarks.rig.report import Figure, by_column
 from kvcached.sizes import MiB
-from kvcached.switches import switch
 from tests.support import inline_engine
 from tests.support.remote import remote_process
 
@@ -35,12 +34,12 @@ def native(options, **env):
     if options.model:
         return Contender(options.model, env=env)
     dummy = {"load_format": "dummy", "skip_tokenizer_init": True}
-    return Contender(str(write_model(SMOL_135M)), dummy, env)
+    return Contender(str(write_model(stand_in(SMOL_135M))), dummy, env)
 
 
 def take_turns(contenders, options):
     """Yield each Figure, and whether it is one of decoding."""
-    on_cpu = not options.gpu or switch("KVCACHED_CPU")
+    on_cpu = not options.gpu or is_rehearsal()
     with ExitStack() as stack:
         env = inline_engine.INLINE_CPU | {"KVCACHED_CPU": str(on_cpu)}
         env["KVCACHED_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())

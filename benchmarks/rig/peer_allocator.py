@@ -14,7 +14,7 @@ BLOCK_BYTES = LAYERS * 2 * BLOCK_TOKENS * CELL_BYTES
 
 
 def main(folder, repeats, *sizes):
-    # Keep our own package out: torch would load its entry point, and an editable install has a hook.
+    # Keep our package out: torch would load its entry point, and an editable install has a hook.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     sys.meta_path[:] = [each for each in sys.meta_path if "kvcached" not in type(each).__module__]
     sys.path.insert(0, folder)
