@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from vllm.distributed.kv_events import KVEventBatch
+
 from kvcached.engine import offload
 from kvcached.engine.demand import Demand
 from kvcached.engine.link import Link
@@ -75,6 +77,9 @@ class Governor:
                 break
             self._send(usage, order)
         self._set_course()
+        # vLLM publishes only after a step, and an idle engine takes none.
+        if events := self._scheduler.kv_cache_manager.take_events():
+            self._scheduler.kv_event_publisher.publish(KVEventBatch(time.time(), events))
 
     def tell(self) -> None:
         """Pass on what we want at once, and act later. Safe while a step is on its way."""

@@ -56,7 +56,14 @@ class GpuWorker(ElasticWorker):
         if not self.kvcached_active:
             return super().compile_or_warm_up_model()
         self._kvcached_cap_torch_for_start()
-        with self._kvcached_alone():
+        state = self.model_runner.model_state
+        logits = state.compute_sample_logits
+
+        def finite_logits(hidden_states: torch.Tensor) -> torch.Tensor:
+            # Recurrent layers skip the null block, and NaN can be sampled as a token out of range.
+            return logits(hidden_states).nan_to_num_()
+
+        with self._kvcached_alone(), seams.replaced(state, "compute_sample_logits", finite_logits):
             times = super().compile_or_warm_up_model()
         self._kvcached_settle()
         return times

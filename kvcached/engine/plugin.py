@@ -10,7 +10,7 @@ from vllm.device_allocator.sleep_mode_backend import SleepModeBackendFactory
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from kvcached.engine import seams, support
+from kvcached.engine import ray_nodes, seams, support
 from kvcached.settings import Settings, unknown_variables
 
 logger = init_logger(f"vllm.{__name__}")
@@ -27,6 +27,10 @@ def install() -> None:
     seams.INIT_KV_CACHES.wrap(_init_kv_caches)
     seams.SCHEDULER_CLASS.wrap(_scheduler_class)
     seams.PROMETHEUS_LOGGER.wrap(_prometheus_logger)
+    seams.ENGINE_READY.wrap(_engine_ready)
+    seams.START_EXECUTOR.wrap(ray_nodes.start_executor)
+    seams.RAY_ENGINE_PLACES.wrap(ray_nodes.place_engines)
+    seams.RAY_ENGINE_VARIABLES.wrap(ray_nodes.variables_to_copy)
     SleepModeBackendFactory.register_backend(
         "kvcached", "kvcached.engine.sleep_backend", "CopyOnceBackend"
     )
@@ -80,10 +84,15 @@ def _scheduler_class(original: Callable[..., Any], scheduler_config: Any) -> Any
     return functools.partial(_mixed(ElasticScheduler, base), core=core)
 
 
-def _prometheus_logger(
-    original: Callable[..., Any], self: Any, vllm_config: Any, *args: Any, **kwargs: Any
-) -> None:
+def _prometheus_logger(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     from kvcached.engine import metrics
 
-    original(self, vllm_config, *args, **kwargs)
-    metrics.export(vllm_config.instance_id)
+    original(*args, **kwargs)
+    metrics.export()
+
+
+def _engine_ready(original: Callable[..., Any], client: Any, response: bytes) -> None:
+    from kvcached.engine import metrics
+
+    original(client, response)
+    metrics.follow(response)

@@ -22,6 +22,9 @@ else:
 
 logger = logging.getLogger(__name__)
 
+_REFUSALS = 3
+"""vLLM may turn a request down for a passing reason. This many times in a row, it is too large."""
+
 
 class ElasticScheduler(_Base):
     """Mixed in ahead of the scheduler class. Nothing here runs once per running request."""
@@ -70,7 +73,8 @@ class ElasticScheduler(_Base):
             starved = short and not output.total_num_scheduled_tokens
             self._kvcached_starved_steps = self._kvcached_starved_steps + 1 if starved else 0
             governor.set_starved(starved)
-            if self._kvcached_last_tried and self.prefill_kv_stopped and pool.all_on_offer:
+            refused = self._kvcached_starved_steps >= _REFUSALS and self.prefill_kv_stopped
+            if refused and self._kvcached_last_tried and pool.all_on_offer:
                 # vLLM has the last word on what a request needs, or a low estimate would hang it.
                 governor.demand.needs_more_than(self._kvcached_last_tried, pool.num_gpu_blocks - 1)
             if not self.has_unfinished_requests():

@@ -85,7 +85,15 @@ INIT_KV_CACHES = Seam("vllm.v1.engine.core", "EngineCore._initialize_kv_caches")
 SCHEDULER_CLASS = Seam("vllm.config.scheduler", "SchedulerConfig.get_scheduler_cls")
 """To mix into the scheduler class that vLLM or the user chose."""
 PROMETHEUS_LOGGER = Seam("vllm.v1.metrics.loggers", "PrometheusStatLogger.__init__")
-"""To learn which engine a front end serves."""
+"""To learn that a front end has metrics."""
+ENGINE_READY = Seam("vllm.v1.engine.core_client", "MPClient._apply_ready_response")
+"""To learn which engines a front end serves."""
+START_EXECUTOR = Seam("vllm.v1.executor.abstract", "Executor.__init__")
+RAY_ENGINE_PLACES = Seam(
+    "vllm.v1.engine.utils", "CoreEngineActorManager.create_dp_placement_groups"
+)
+RAY_ENGINE_VARIABLES = Seam("vllm.v1.engine.utils", "get_env_vars_to_copy")
+"""To switch kvcached on in Ray's actors, and to check that their nodes have it."""
 METRICS_REGISTRY = Seam("vllm.entrypoints.serve.instrumentator.metrics", "get_prometheus_registry")
 """To add our metrics to /metrics."""
 
@@ -105,17 +113,31 @@ PROFILE_VERIFICATION = Seam(
 )
 """To keep its dummy requests, which are spread over the whole cache, within what is backed."""
 
-FRONT_END = [CREATE_CONFIG, INIT_DEVICE, INIT_KV_CACHES, SCHEDULER_CLASS, PROMETHEUS_LOGGER]
+FRONT_END = [
+    CREATE_CONFIG,
+    INIT_DEVICE,
+    INIT_KV_CACHES,
+    SCHEDULER_CLASS,
+    PROMETHEUS_LOGGER,
+    ENGINE_READY,
+    START_EXECUTOR,
+    RAY_ENGINE_PLACES,
+    RAY_ENGINE_VARIABLES,
+]
 SCHEDULER = [
     BLOCK_POOL,
-    *_members("vllm.v1.engine.core", "EngineCore", "deferred_step"),
-    *_members("vllm.v1.engine.core", "EngineCoreProc", "input_queue _notify_idle_state_callbacks"),
+    *_members("vllm.v1.engine.core", "EngineCore", "deferred_step execute_dummy_batch"),
+    *_members(
+        "vllm.v1.engine.core",
+        "EngineCoreProc",
+        "input_queue is_running _notify_idle_state_callbacks",
+    ),
     *_members(
         "vllm.v1.core.sched.scheduler",
         "Scheduler",
         "schedule add_request reset_prefix_cache shutdown _get_local_prefix_cache_hit "
         "_preempt_request _free_request_blocks kv_holding_waiting async_kv_waiting "
-        "_parked_reserved_blocks num_spec_tokens num_lookahead_tokens "
+        "_parked_reserved_blocks num_spec_tokens num_lookahead_tokens kv_event_publisher "
         "_handle_blocked_waiting_request _request_blocks_can_be_freed _inflight_prefills "
         "prefill_kv_stopped grammar_compile_error_reqs max_num_running_reqs pause_state",
     ),
@@ -134,7 +156,7 @@ SCHEDULER = [
     *_members(
         "vllm.v1.core.kv_cache_manager",
         "KVCacheManager",
-        "watermark_blocks prefix_cache_lookup_enabled",
+        "watermark_blocks take_events prefix_cache_lookup_enabled",
     ),
     Seam("vllm.v1.kv_cache_interface", "KVCacheGroup.max_allocated_blocks_per_request"),
 ]
@@ -158,6 +180,12 @@ OFFLOADING = [
 ]
 _TABLES = "block_tables input_block_tables redirect_writes_to_null_block"
 _WORKER = [
+    Seam("vllm.distributed", "get_world_group"),
+    *_members(
+        "vllm.config.parallel",
+        "ParallelConfig",
+        "_coord_store_port get_next_dp_init_port world_size_across_dp",
+    ),
     Seam("vllm.v1.worker.utils", "copy_kv_cache_blocks_inplace"),
     Seam("vllm.v1.worker.extensible_kv_cache", "pad_kv_cache_segments"),
     *_members(
@@ -174,6 +202,7 @@ GPU_WORKER = [
     GPU_BIND,
     MEMORY_INFO,
     PROFILE_VERIFICATION,
+    Seam("vllm.v1.worker.gpu.model_states.interface", "ModelState.compute_sample_logits"),
     *_members("vllm.v1.worker.gpu.block_table", "BlockTables", _TABLES),
     *_members(
         "vllm.v1.worker.extensible_kv_cache",

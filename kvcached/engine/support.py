@@ -54,6 +54,7 @@ def check_config(config: Any) -> None:
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "elastic expert parallelism": parallel.enable_elastic_ep,
+        "fault tolerance": parallel.enable_fault_tolerance,
         f"the executor {executor}": executor not in ("uni", "mp", "ray"),
         "a GPU engine with vLLM's extensible KV cache turned off": on_gpu
         and not cache.enable_extensible_kv_cache

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +10,9 @@ from vllm.v1.worker.extensible_kv_cache import pad_kv_cache_segments
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from kvcached.engine import layout, offload, support
+from kvcached.engine.bell import Invitation
 from kvcached.engine.messages import Order, Report, Shrink, Usage, Welcome
+from kvcached.engine.peers import Peers
 from kvcached.engine.rank import Rank
 from kvcached.engine.seams import replaced
 from kvcached.engine.weights import estimate_weight_bytes
@@ -53,9 +54,10 @@ class ElasticWorker(_Base):
         self._kvcached_explicit = support.take_over_sizing(self.cache_config)
         name = str(self.model_config.served_model_name).rstrip("/").rpartition("/")[2]
         name = re.sub(f"[^{NAME_CHARACTERS}]", "-", name)[: MAX_NAME_LENGTH - 4] or "vllm"
-        self.kvcached_rank = rank = Rank(
-            self._kvcached_device(), Settings.from_environment(), name, self.vllm_config.instance_id
-        )
+        device, settings = self._kvcached_device(), Settings.from_environment()
+        peers = Peers(self.vllm_config, self.rank, self.distributed_init_method)
+        self.kvcached_rank = rank = Rank(device, settings, name, peers.engine)
+        rank.member.gather = peers.gather if peers.count > 1 else None
         self.kvcached_active = True
         try:
             self._kvcached_lower_limit(self._kvcached_explicit.bytes)
@@ -123,8 +125,11 @@ class ElasticWorker(_Base):
     def kvcached_welcome(self) -> Welcome:
         return self.kvcached_rank.welcome()
 
-    def kvcached_attach(self, bell: str, name: str, smallest_chunk: int, capacity: int) -> None:
-        self.kvcached_rank.attach(Path(bell), name, smallest_chunk, capacity)
+    def kvcached_attach(self, smallest_chunk: int, capacity: int) -> None:
+        self.kvcached_rank.attach(smallest_chunk, capacity)
+
+    def kvcached_connect(self, invitation: Invitation) -> str:
+        return self.kvcached_rank.connect(invitation)
 
     def kvcached_exchange(self, usage: Usage, order: Order) -> Report:
         if isinstance(order, Shrink):

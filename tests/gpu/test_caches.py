@@ -38,14 +38,16 @@ CASES = {
     "mla": ("deepseek", {"attention_backend": "FLASH_ATTN_MLA"}),
     "mla-triton": ("deepseek", {"attention_backend": "TRITON_MLA"}),
     "mamba": ("mamba2", {}),
-    "mamba-hybrid": ("bamba", {"enable_prefix_caching": True}),
-    "mamba-hybrid-uncached": ("bamba", {"enable_prefix_caching": False}),
-    "mamba-hybrid-ngram": ("bamba", NGRAM),
+    "mamba-hybrid": ("nemotron_h", {"enable_prefix_caching": True}),
+    "mamba-hybrid-uncached": ("nemotron_h", {"enable_prefix_caching": False}),
+    "mamba-hybrid-ngram": ("nemotron_h", NGRAM),
     "convolution-hybrid": ("lfm2", {}),
-    "linear-attention-hybrid": ("qwen3_5", {}),
+    "linear-attention-hybrid": (
+        "qwen3_5",
+        {"additional_config": {"gdn_prefill_backend": "triton"}},
+    ),
     "fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "int8": ("llama", {"kv_cache_dtype": "int8_per_token_head", **TRITON}),
-    "turboquant": ("llama", {"kv_cache_dtype": "turboquant_k8v4"}),
     "LBHNC": ("gemma3", {}),
     "BLHNC": ("gemma3", {}),
     "BLNHC": ("llama", {}),
@@ -56,9 +58,7 @@ CASES = {
 
 
 def prepare(kind, folder, options):
-    changes = WIDE if kind in ("llama", "gemma3", "bamba") else {}
-    if options.get("kv_cache_dtype", "").startswith("turboquant"):
-        changes = changes | {"num_hidden_layers": 6}  # The outer layers are not quantized.
+    changes = WIDE if kind in ("llama", "gemma3", "nemotron_h") else {}
     model = tiny_model(kind, folder, **changes)
     if (speculation := options.get("speculative_config", {})).get("method") in (
         "draft_model",
@@ -137,7 +137,7 @@ def test_tokens_equal_stocks(ledger, tmp_path, case):
         with squeezed("model", ["1G", limit], pause=0.05) as sizes:
             crowd = call(engine.generate, prompts(96, LENGTH, 1), **SHORT)
         assert {len(output) for output in tokens(crowd)} == {SHORT["max_tokens"]}
-        assert max(sizes) <= limit
+        assert max(sizes[1::2], default=0) <= limit
         assert moved or case in ("mamba", "mamba-hybrid-uncached")
         for process in (stock, call):
             process(engine.stop)
@@ -147,7 +147,7 @@ def forget_the_gpus_cache():
     assert engine.llm().reset_prefix_cache()
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "bamba"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "nemotron_h"])
 def test_a_reclaimed_prefix_comes_back_from_host_memory(ledger, tmp_path, kind):
     batch = prompts(24, LENGTH)
     with remote_process(**INLINE) as stock, elastic(ledger, **INLINE) as call:

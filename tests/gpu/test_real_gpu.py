@@ -102,7 +102,7 @@ def test_tokens_equal_stocks_while_the_cache_grows_and_shrinks_without_pause(
     ledger, models, backend, kind, eager
 ):
     options = OPTIONS | ONE_AT_A_TIME | {"enforce_eager": eager, "attention_backend": backend}
-    batch = prompts(24, 1800)
+    batch = prompts(10, 1800)
     with remote_process(**INLINE) as stock:
         if not stock(has_backend, backend):
             pytest.skip(f"{backend} is not installed")

@@ -76,19 +76,27 @@ _KINDS |= {
     ),
     "mamba2": (
         "mamba2",
-        {"num_hidden_layers": 2, "num_heads": 4, "state_size": 128, "n_groups": 1},
+        {"num_hidden_layers": 2, "num_heads": 4, "n_groups": 1, "intermediate_size": 256},
     ),
-    "bamba": (
-        "bamba",
+    "nemotron_h": (
+        "nemotron_h",
         {
-            "num_hidden_layers": 4,
-            "attn_layer_indices": [1, 3],
-            "mamba_n_heads": 4,
-            "mamba_d_head": 64,
-            "mamba_d_state": 128,
+            "hybrid_override_pattern": "M*-M*",
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 64,
+            "n_groups": 1,
         },
     ),
-    "lfm2": ("lfm2", {"num_hidden_layers": 4, "layer_types": ["conv", _FULL] * 2, "head_dim": 32}),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": ["conv", _FULL] * 2,
+            "head_dim": 32,
+            "conv_dim": 128,
+            "block_dim": 128,
+        },
+    ),
     "qwen3_5": (
         "qwen3_5_text",
         {
