@@ -287,3 +287,35 @@ def test_a_wake_that_cannot_get_its_memory_says_why_and_can_be_tried_again(elast
 
 def test_a_model_with_no_kv_cache_is_left_alone(elastic):
     assert elastic(start_an_encoder) == ([], CAPACITY, False)
+
+
+def offload_while_trimmed(config):
+    """Serves a batch twice. Gives the share of it that came back, and the transfers waited for."""
+    gpu()
+    from vllm import SamplingParams
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+
+    from tests.support.mocked_gpu.copy_engine import SlowCopyEngine
+
+    copier = SlowCopyEngine(gpu().driver)
+    with mock.patch.object(CPUOffloadingSpec, "create_worker", lambda *args: copier):
+        start(config, kv_offloading_size=1, enforce_eager=True)
+    engine, batch = running[0].llm_engine, prompts(6, range(100, 200))
+    params = SamplingParams(max_tokens=3, ignore_eos=True, detokenize=False)
+    for attempt in "12":
+        for index, prompt in enumerate(batch):
+            tokens = {"prompt_token_ids": [token % 512 for token in prompt]}
+            engine.add_request(f"{attempt}-{index}", tokens, params)
+        outputs = []
+        while engine.has_unfinished_requests():
+            outputs += [output for output in engine.step() if output.finished]
+            kvcached.trim("model")
+    restored = sum(output.num_cached_tokens for output in outputs)
+    return restored / sum(map(len, batch)), copier.waited_for
+
+
+@pytest.mark.parametrize("config", [WIDE, HYBRID | WIDE], ids=["full", "hybrid"])
+def test_offloading_restores_a_reclaimed_prefix_and_no_transfer_names_a_hole(elastic, config):
+    restored, waited_for = elastic(offload_while_trimmed, config)
+    assert restored > 0.6
+    assert waited_for
