@@ -1,4 +1,4 @@
-"""Paged causal attention in plain torch.
+"""Paged attention in plain torch.
 
 It reads single tokens of the `[blocks, heads, block_size, 2 * head_size]` view by their strides.
 So any layout works, and nothing is touched but tokens that a request has written: the rest of the
@@ -8,6 +8,7 @@ cache may be unbacked, or hold NaN.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -43,7 +44,7 @@ class Tile:
     tokens: Tensor  # [spans * queries], indices into the batch
     rows: Tensor  # [spans, kv_heads, keys], indices into `_rows(cache)`
     distance: Tensor  # [spans, 1, 1, queries, keys], from each key to each query
-    hidden: Tensor | None  # like `distance`; None when every query sees every key
+    hidden: Tensor | None  # broadcasts to `distance`; None when every query sees every key
 
 
 def _row_stride(cache: Tensor) -> int:
@@ -66,7 +67,14 @@ class Batch:
     starts: list[int]
     seq_lens: list[int]
     block_table: Tensor
+    causal: bool = True
     _tiles: dict[object, list[Tile]] = field(default_factory=dict)
+
+    @cached_property
+    def uncached(self) -> "Batch":
+        """The same step, over a cache in which block `i` is the step's token `i`."""
+        table = torch.tensor(self.starts[:-1])[:, None] + torch.arange(max(self.seq_lens))
+        return Batch(self.starts, self.seq_lens, table, self.causal)
 
     def tiles(self, cache: Tensor, window: int | None) -> list[Tile]:
         """The work for one layer, planned once for all layers that are alike."""
@@ -82,7 +90,8 @@ class Batch:
                 first = seq_len - (stop - token)
                 queries = range(first, min(first + MAX_TILE_QUERIES, seq_len))
                 oldest = max(0, first - window + 1) if window else 0
-                yield Span(request, token, queries, range(oldest, queries.stop))
+                end = queries.stop if self.causal else seq_len
+                yield Span(request, token, queries, range(oldest, end))
 
     def _group(self, window: int | None) -> Iterator[list[Span]]:
         def shape(span: Span) -> tuple[int, int]:
@@ -102,7 +111,9 @@ class Batch:
         steps = torch.arange(len(spans[0].queries))
         keys = first_key + torch.arange(max(len(span.keys) for span in spans))
         distance = ((first_query + steps)[:, :, None] - keys[:, None, :]).int()[:, None, None]
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        hidden = distance < 0 if self.causal else (keys > last_key)[:, None, None, None]
+        if window:
+            hidden = hidden | (distance.abs() >= window)
 
         # Padding repeats a span's last key, which is surely backed and written.
         keys = keys.minimum(last_key)
@@ -127,7 +138,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Batch:
         step = common_attn_metadata
-        return Batch(step.query_start_loc.tolist(), step.seq_lens.tolist(), step.block_table_tensor)
+        starts, seq_lens = step.query_start_loc.tolist(), step.seq_lens.tolist()
+        return Batch(starts, seq_lens, step.block_table_tensor, step.causal)
 
 
 class TorchAttention(AttentionImpl):
@@ -155,12 +167,13 @@ class TorchAttention(AttentionImpl):
         self.logits_soft_cap = logits_soft_cap
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
+        self.attn_type = attn_type
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         entries = torch.cat([key, value], -1)[: len(slot_mapping)].to(kv_cache.dtype)
-        if slot_mapping.min() < 0:
+        if (slot_mapping < 0).any():
             entries, slot_mapping = entries[slot_mapping >= 0], slot_mapping[slot_mapping >= 0]
         block_size = kv_cache.shape[2]
         kv_cache[slot_mapping // block_size, :, slot_mapping % block_size] = entries
@@ -179,6 +192,10 @@ class TorchAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # A profiling run, before there is a cache.
             return output.zero_()
+        if self.attn_type in ("encoder", "encoder_only"):
+            # These have no cache. The step's own keys stand in for one, a token to a block.
+            kv_cache = torch.cat([key, value], -1)[:, :, None]
+            attn_metadata = attn_metadata.uncached
         rows = _rows(kv_cache)
         for tile in attn_metadata.tiles(kv_cache, self.sliding_window):
             entries = rows.index_select(0, tile.rows.flatten()).view(*tile.rows.shape, -1)
@@ -195,7 +212,7 @@ class TorchAttention(AttentionImpl):
         if cap := self.logits_soft_cap:
             scores.div_(cap).tanh_().mul_(cap)
         if self.alibi_slopes is not None:
-            scores -= self.alibi_slopes.view(kv_heads, group, 1, 1) * tile.distance
+            scores -= self.alibi_slopes.view(kv_heads, group, 1, 1) * tile.distance.abs()
         if tile.hidden is not None:
             scores.masked_fill_(tile.hidden, -torch.inf)
         weights = scores.softmax(-1)
@@ -233,6 +250,10 @@ class TorchAttentionBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return tuple(KVCacheLayout)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -22,6 +22,9 @@ def compute_threads() -> int:
 class TorchCpuPlatform(CpuPlatform):
     # vLLM compiles some helpers, such as the one that ranks logprobs, on their first request.
     simple_compile_backend = "eager"
+    # Ray's executor places one worker for each unit of this resource. `ray start --num-gpus N`
+    # declares them, on a machine with no GPU too.
+    ray_device_key = "GPU"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -53,8 +56,7 @@ class TorchCpuPlatform(CpuPlatform):
         unsupported = {
             "multi-head latent attention": wanted.use_mla,
             "sparse attention": wanted.use_sparse,
-            "encoder attention": wanted.attn_type not in (None, "decoder"),
-            "non-causal attention": wanted.use_non_causal or wanted.use_mm_prefix,
+            "non-causal attention in a decoder": wanted.use_non_causal or wanted.use_mm_prefix,
             f"--kv-cache-dtype {wanted.kv_cache_dtype}": wanted.kv_cache_dtype
             not in (None, "auto", "bfloat16", "float16"),
         }
@@ -93,6 +95,8 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
 
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # Unless this is set, to anything, vLLM wants a NUMA node for each worker.
+        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         # Workers are daemons, which may not start Inductor's pool of processes.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"

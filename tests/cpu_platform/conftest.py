@@ -1,10 +1,11 @@
 import pytest
 
-from tests.support.inline_engine import INLINE_CPU
-from tests.support.remote import remote_process
+from tests.support import inline_engine
+from tests.support.shared_process import shared_process
 
 
 @pytest.fixture(scope="package")
-def call():
-    with remote_process(**INLINE_CPU) as call:
-        yield call
+def call(pytestconfig):
+    call = shared_process(pytestconfig, **inline_engine.INLINE_CPU)
+    yield call
+    call(inline_engine.stop)

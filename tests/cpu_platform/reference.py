@@ -7,14 +7,6 @@ import numpy as np
 from tests.support import inline_engine
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3": "Gemma3ForCausalLM",
-    "gpt_oss": "GptOssForCausalLM",
-}
-
 
 def prompt(length):
     return random.Random(length).choices(range(VOCAB_SIZE), k=length)
@@ -22,7 +14,6 @@ def prompt(length):
 
 def start_tiny(kind, folder, **options):
     model = tiny_model(kind, folder)
-    inline_engine.preload(f"vllm.model_executor.models.{kind}", ARCHITECTURES[kind])
     inline_engine.start(model, skip_tokenizer_init=True, **options)
     return model
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import random
+from itertools import accumulate
 
 import pytest
 
@@ -33,7 +34,7 @@ def guarded_cache(layout, owned):
     return cache[1]
 
 
-def dense_attention(query, key, value, window, cap, sinks, slopes):
+def dense_attention(query, key, value, window, cap, sinks, slopes, causal=True):
     import torch
 
     key, value = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (key, value))
@@ -42,8 +43,8 @@ def dense_attention(query, key, value, window, cap, sinks, slopes):
         scores = cap * torch.tanh(scores / cap)
     distance = torch.arange(len(key))[-len(query) :, None] - torch.arange(len(key))
     if slopes:
-        scores -= torch.tensor(slopes)[:, None, None] * distance
-    scores[:, (distance < 0) | (distance >= (window or len(key)))] = -torch.inf
+        scores -= torch.tensor(slopes)[:, None, None] * distance.abs()
+    scores[:, (distance < 0) & causal | (distance.abs() >= (window or len(key)))] = -torch.inf
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
@@ -94,6 +95,31 @@ def attention_error(layout, window=None, cap=None, sinks=False, slopes=None):
 )
 def test_attention_is_exact_and_touches_only_owned_blocks(call, layout, options):
     assert call(attention_error, layout, **options) < 1e-5
+
+
+def encoder_error(window, slopes):
+    import torch
+
+    from kvcached.cpu_platform.attention import Batch, TorchAttention
+
+    torch.manual_seed(0)
+    lengths = [1, 40, 40, 3, 200, 168]
+    query, (key, value) = torch.randn(452, HEADS, SIZE), torch.randn(2, 452, KV_HEADS, SIZE)
+    layer = TorchAttention(HEADS, SIZE, 0.2, KV_HEADS, slopes, window, attn_type="encoder_only")
+    batch = Batch([0, *accumulate(lengths)], lengths, None, causal=False)
+    output = layer.forward(None, query, key, value, None, batch, torch.empty_like(query))
+    expected = [
+        dense_attention(*request, window, None, None, slopes, causal=False)
+        for request in zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
+    ]
+    return float((output - torch.cat(expected)).abs().max())
+
+
+@pytest.mark.parametrize(
+    ("window", "slopes"), [(None, None), (24, None), (None, [0.5, 0.25, 0.125, 0.0625])]
+)
+def test_encoder_attention_looks_both_ways_within_each_request(call, window, slopes):
+    assert call(encoder_error, window, slopes) < 1e-5
 
 
 def linear_error(tokens):

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.cpu_platform import reference
-from tests.support import inline_engine
-from tests.support.remote import remote_process
+from tests.support import feature_models, inline_engine
+from tests.support.shared_process import shared_process
 from tests.support.tiny_models import KINDS
 
 pytestmark = pytest.mark.engine
@@ -36,21 +36,71 @@ def test_greedy_tokens_equal_transformers_with_chunked_prefill(call, tmp_path, k
     assert call(scheduling) == ("uni", True)
 
 
+def test_chunked_local_attention_equals_transformers(call, tmp_path):
+    model = call(feature_models.llama4, tmp_path)
+    call(inline_engine.start, model, skip_tokenizer_init=True, max_num_batched_tokens=200)
+    assert_equals_transformers(call, model)
+
+
+def embeddings(model):
+    """vLLM's, and those of transformers."""
+    import torch
+    from transformers import BertModel
+
+    inline_engine.start(model, dtype="float32")
+    prompts = [[token % 256 for token in prompt] for prompt in PROMPTS]
+    results = inline_engine.llm().embed([{"prompt_token_ids": prompt} for prompt in prompts])
+    bert = BertModel.from_pretrained(model).requires_grad_(False)
+    firsts = [bert(torch.tensor([prompt])).last_hidden_state[0, 0] for prompt in prompts]
+    return [r.outputs.embedding for r in results], [(x / x.norm()).tolist() for x in firsts]
+
+
+def test_an_encoder_equals_transformers(call, tmp_path):
+    for found, expected in zip(*call(embeddings, call(feature_models.bert, tmp_path)), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+def transcripts(model):
+    """vLLM's tokens, and those that transformers would choose after each of them."""
+    import torch
+    from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
+    from vllm import SamplingParams
+
+    inline_engine.start(model, dtype="float32")
+    whisper = WhisperForConditionalGeneration.from_pretrained(model)
+    start, seeds = whisper.config.decoder_start_token_id, range(3)
+    results = inline_engine.llm().generate(
+        [feature_models.whisper_prompt(start, seed) for seed in seeds],
+        SamplingParams(temperature=0, ignore_eos=True, detokenize=False),
+    )
+    found = [list(result.outputs[0].token_ids) for result in results]
+    extract = WhisperFeatureExtractor.from_pretrained(model)
+    heard = extract([feature_models.sound(seed) for seed in seeds], return_tensors="pt")
+    before = torch.tensor([[start, *tokens[:-1]] for tokens in found])
+    return found, whisper(**heard, decoder_input_ids=before).logits.argmax(-1).tolist()
+
+
+def test_cross_attention_equals_transformers(call, tmp_path):
+    found, expected = call(transcripts, call(feature_models.whisper, tmp_path))
+    assert found == expected
+    assert len(set(map(tuple, found))) == 3
+
+
 def test_async_scheduling_can_be_turned_off(call, tmp_path):
     model = call(reference.start_tiny, "llama", tmp_path, async_scheduling=False)
     assert call(scheduling) == ("uni", False)
     assert_equals_transformers(call, model)
 
 
-def test_two_by_two_ranks_give_the_same_tokens(tmp_path):
-    # A process of its own, because the ranks are forked and must not inherit an earlier engine.
-    with remote_process(**inline_engine.INLINE_CPU) as call:
-        ranks = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-        model = call(reference.start_tiny, "llama", tmp_path, **ranks)
-        try:
-            assert_equals_transformers(call, model)
-        finally:
-            call(inline_engine.stop)
+def test_two_by_two_ranks_give_the_same_tokens(pytestconfig, tmp_path):
+    # Another process, because the ranks are forked and must not inherit an earlier engine.
+    call = shared_process(pytestconfig, KVCACHED_CPU="1")
+    ranks = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    model = call(reference.start_tiny, "llama", tmp_path, **ranks)
+    try:
+        assert_equals_transformers(call, model)
+    finally:
+        call(inline_engine.stop)
 
 
 def test_a_quantized_cache_is_refused_by_name(call, tmp_path):

@@ -16,7 +16,6 @@ PROMPT = "The capital of France is"
 
 @pytest.fixture(scope="module", autouse=True)
 def engine(call):
-    call(inline_engine.preload, "vllm.model_executor.models.gpt2", "GPT2LMHeadModel")
     call(inline_engine.start, MODEL, kv_cache_memory_bytes=None)
 
 
