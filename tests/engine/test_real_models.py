@@ -3,7 +3,7 @@
 import os
 import random
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -12,8 +12,9 @@ import kvcached
 from kvcached.sizes import MiB
 from tests.support import inline_engine as engine
 from tests.support.ledger import squeezed, tenant
-from tests.support.remote import remote_process
+from tests.support.shared_process import Pair, shared_process
 from tests.support.tiny_models import VOCAB_SIZE, WINDOW, tiny_model
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -26,29 +27,12 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("real")
 
 
-@pytest.fixture(scope="module")
-def variables(folder):
-    return {"ENABLE_KVCACHED": "1", "KVCACHED_DIR": str(folder), "KVCACHED_IPC_NAME": "model"}
-
-
-@pytest.fixture(scope="module")
-def stock():
-    with remote_process(**engine.INLINE_CPU) as call:
-        yield call
-        call(engine.stop)
-
-
-@pytest.fixture(scope="module")
-def child(variables):
-    with remote_process(**engine.INLINE_CPU, **variables) as call:
-        yield call
-
-
 @pytest.fixture
-def elastic(child, folder, monkeypatch):
-    monkeypatch.setenv("KVCACHED_DIR", str(folder))
-    yield child
-    child(engine.stop)
+def pair(pytestconfig, tmp_path_factory, monkeypatch):
+    pair = Pair(pytestconfig, tmp_path_factory, engine.INLINE_CPU)
+    monkeypatch.setenv("KVCACHED_DIR", pair.ledger)
+    yield pair
+    pair.both(engine.stop)
 
 
 def tiny_prompts():
@@ -75,33 +59,28 @@ def tokens(outputs):
         ("gpt_oss", {}),
     ],
 )
-def test_greedy_tokens_equal_stocks_while_the_cache_grows_and_shrinks(
-    stock, elastic, folder, kind, options
-):
-    model = stock(tiny_model, kind, folder)
-    stock(engine.start, model, **TINY, **options)
-    expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
-    elastic(engine.start, model, **TINY, **options)
+def test_greedy_tokens_equal_stocks_while_the_cache_grows_and_shrinks(pair, folder, kind, options):
+    pair.both(engine.start, pair.stock(tiny_model, kind, folder), **TINY, **options)
     with squeezed("model", ["64M", "3M"]) as sizes:
-        for _ in range(3):
-            assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
+        expected, found = map(tokens, pair.both(engine.generate, tiny_prompts(), **TOKENS))
+        assert found == expected
+        for _ in range(2):
+            assert tokens(pair.elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected
     assert max(sizes) > MiB
 
 
-def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(stock, elastic):
+def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(pair):
     model, options = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         {"max_model_len": 512, "dtype": "float32", "block_size": 16},
     )
     texts = ["The lighthouse keeper opened the door and " * n for n in (1, 3, 8)]
-    stock(engine.start, model, **options)
-    expected = tokens(stock(engine.generate, texts, max_tokens=16))
-    stock(engine.stop)
-    elastic(engine.start, model, **options)
-    assert tokens(elastic(engine.generate, texts, max_tokens=16)) == expected
+    pair.both(engine.start, model, **options)
+    expected, found = map(tokens, pair.both(engine.generate, texts, max_tokens=16))
+    assert found == expected
     before = tenant("model").used_bytes
     assert kvcached.set_limit("model", "7M")[0].used_bytes <= 7 * MiB < before
-    again = elastic(engine.generate, texts, max_tokens=16)
+    again = pair.elastic(engine.generate, texts, max_tokens=16)
     assert tokens(again) == expected
     assert any(output["cached"] for output in again)
 
@@ -133,28 +112,26 @@ def start_sharing_kv(model):
         engine.start(model, **TINY)
 
 
-def test_layers_that_share_kv_give_stocks_tokens(stock, elastic, folder):
-    model = stock(tiny_model, "llama", folder)
-    stock(engine.start, model, **TINY)
-    unshared = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
-    for call in (stock, elastic):
-        call(start_sharing_kv, model)
-    expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
+def test_layers_that_share_kv_give_stocks_tokens(pair, folder):
+    model = pair.stock(tiny_model, "llama", folder)
+    pair.stock(engine.start, model, **TINY)
+    unshared = tokens(pair.stock(engine.generate, tiny_prompts(), **TOKENS))
+    pair.both(start_sharing_kv, model)
     with squeezed("model", ["64M", "1M"]):
-        assert tokens(elastic(engine.generate, tiny_prompts(), **TOKENS)) == expected != unshared
+        expected, found = map(tokens, pair.both(engine.generate, tiny_prompts(), **TOKENS))
+    assert found == expected != unshared
 
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatch, parallel):
-    monkeypatch.setenv("KVCACHED_DIR", str(folder))
+def test_two_ranks_grow_and_shrink_together(pytestconfig, pair, folder, parallel):
+    stock = pair.stock
     model = stock(tiny_model, "gemma3", folder)
     stock(engine.start, model, **TINY)
     expected = tokens(stock(engine.generate, tiny_prompts(), **TOKENS))
     # In a process of its own, as `vllm.LLM` runs by default.
     patience = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "10"}
-    with remote_process(KVCACHED_CPU="1", **patience, **variables) as elastic, ExitStack() as stack:
-        # The child cannot exit while its engine runs.
-        stack.callback(elastic, engine.stop)
+    elastic = shared_process(pytestconfig, KVCACHED_CPU="1", **patience, **pair.variables)
+    try:
         elastic(engine.start, model, **TINY, **{parallel: 2})
         with squeezed("model", ["64M", "2M"]):
             for _ in range(2):
@@ -163,3 +140,6 @@ def test_two_ranks_grow_and_shrink_together(stock, folder, variables, monkeypatc
         assert trimmed.used_bytes < MiB / 2
         if parallel == "tensor_parallel_size":
             check_that_a_silent_worker_hangs_nobody(elastic, trimmed.pid)
+    finally:
+        elastic(engine.stop)
+        wait_until(lambda: tenant("model") is None)
