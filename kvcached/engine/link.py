@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 _TICK = 0.1
 
 
-def _on_rank(worker: Any, method: str, *args: Any) -> Any:
-    return getattr(worker.kvcached_rank, method)(*args)
-
-
 class Link:
     """Messages share the executor's queue with the steps, so workers see both in the same order.
 
@@ -49,13 +45,13 @@ class Link:
             self._hook_idle_loop()
         if self._in_lock_step:
             self._hook_dummy_batches()
-        ranks: list[Welcome] = self._call(_on_rank, "welcome")
+        ranks: list[Welcome] = self._call("kvcached_welcome")
         self._ranks = Ranks([rank.id for rank in ranks])
         self.name = ranks[0].name
         self.smallest_chunk = min(capacity, max(rank.smallest_chunk for rank in ranks))
         self.block_bytes = max(rank.block_bytes for rank in ranks)
-        self._call(_on_rank, "attach", self.smallest_chunk, capacity)
-        self._bell = Bell(functools.partial(self._call, _on_rank, "connect"), self._host)
+        self._call("kvcached_attach", self.smallest_chunk, capacity)
+        self._bell = Bell(functools.partial(self._call, "kvcached_connect"), self._host)
         self._thread = threading.Thread(target=self._listen, name="kvcached-bell", daemon=True)
 
     def start(self) -> None:
@@ -107,7 +103,7 @@ class Link:
 
         return ray.util.get_node_ip_address()
 
-    def _call(self, method: object, *args: Any, non_block: bool = False) -> Any:
+    def _call(self, method: str, *args: Any, non_block: bool = False) -> Any:
         timeout = vllm.envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
         executor = self._core.model_executor
         return executor.collective_rpc(method, timeout=timeout, args=args, non_block=non_block)

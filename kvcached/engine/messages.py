@@ -101,6 +101,12 @@ class Ranks:
         poorest = min(denied, key=denied.__getitem__, default=None)
         # The poorest goes on asking for everything, or nobody would learn that there is more.
         most = {rank: denied[poorest] for rank in self._reports if poorest and rank != poorest}
+        # A rank that got all it was told to ask for has not shown the most that it can get.
+        highest = max(report.target for report in reports)
+        reports = [
+            replace(report, target=highest) if rank in self._most and rank not in denied else report
+            for rank, report in self._reports.items()
+        ]
         self.have_news, self._most = most != self._most, most
         return _combine(reports)
 

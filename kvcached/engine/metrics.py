@@ -65,9 +65,8 @@ def _families(rows: list[Row]) -> Iterator[Metric]:
 
 
 @functools.cache
-def export(engine: str = "") -> None:
+def export() -> None:
     """Add our metrics to this front end's /metrics."""
-    _engines.add(engine)
     collector = EngineCollector()
 
     def with_ours(original: Callable[[], CollectorRegistry]) -> Any:

@@ -1,10 +1,14 @@
 """Bringing kvcached along to the processes that vLLM starts through Ray."""
 
+import inspect
 import os
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from vllm.v1.engine.core import EngineCore
+
+from kvcached.engine import seams
 from kvcached.errors import Unsupported
 
 _SWITCHES = ("ENABLE_KVCACHED", "KVCACHED_CPU")
@@ -12,6 +16,8 @@ _SWITCHES = ("ENABLE_KVCACHED", "KVCACHED_CPU")
 
 def start_executor(original: Callable[..., None], executor: Any, config: Any) -> None:
     """Wraps `Executor.__init__`."""
+    if config.parallel_config.data_parallel_backend == "ray":
+        _inherit(EngineCore, seams.INIT_KV_CACHES.path.rpartition(".")[2])
     if executor.uses_ray:
         from vllm.v1.executor.ray_utils import initialize_ray_cluster
 
@@ -38,6 +44,15 @@ def variables_to_copy(original: Callable[..., set[str]], *args: Any, **kwargs: A
     """Wraps the choice of variables for data-parallel engines."""
     ours = {name for name in os.environ if name in _SWITCHES or name.startswith("KVCACHED_")}
     return original(*args, **kwargs) | ours
+
+
+def _inherit(base: type, name: str) -> None:
+    """Ray gives an actor's class its own copy of each method, made before we wrap the original."""
+    for derived in base.__subclasses__():
+        copy = vars(derived).get(name)
+        if copy and inspect.unwrap(copy) is inspect.unwrap(getattr(base, name)):
+            delattr(derived, name)
+        _inherit(derived, name)
 
 
 def _check_nodes(groups: list[Any], environment: dict[str, Any]) -> None:

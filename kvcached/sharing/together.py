@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvcached.errors import OutOfMemory
+from kvcached.errors import KvcachedError, OutOfMemory
 
 if TYPE_CHECKING:
     from kvcached.sharing.member import Member
@@ -44,12 +44,7 @@ def claim(member: "Member", size: int, gather: Gather, longest: float, what: str
     asking = False
     try:
         while True:
-            member.update(fixed_wanted=size if asking else firm)
-            member.await_verdict()
-            if asking:
-                with suppress(OutOfMemory):
-                    member.wait(lambda: member.row.fixed == size, what, ROUND)
-            vote = Vote(member.row.fixed == size, member.would_admit(size))
+            vote = _take_round(member, size, size if asking else firm)
             now = time.monotonic()
             if member.neighbour_is_starting() and now < began + longest:
                 patient_since = now
@@ -67,3 +62,15 @@ def claim(member: "Member", size: int, gather: Gather, longest: float, what: str
         raise
     finally:
         member.update(firm=None)
+
+
+def _take_round(member: "Member", size: int, wanted: int) -> Vote:
+    member.update(fixed_wanted=wanted)
+    try:
+        member.await_verdict()
+        with suppress(OutOfMemory):
+            member.wait(lambda: member.row.fixed == wanted, "its bytes", ROUND)
+    except KvcachedError as error:
+        # The other ranks are waiting for a vote.
+        return Vote(False, False, str(error))
+    return Vote(member.row.fixed == size, member.would_admit(size))
