@@ -35,7 +35,8 @@ def install_command(extra: str) -> str:
     if not (url := origin.get("url")):
         return f"{pip} install '.[{extra}]' in kvcached's checkout"
     if vcs := origin.get("vcs_info"):
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+        # pip 23 takes a URL with no host for a path.
+        url = f"{vcs['vcs']}+{url.replace(':///', '://localhost/')}@{vcs['commit_id']}"
     if origin.get("dir_info", {}).get("editable"):
         return f"{pip} install -e {shlex.quote(f'{url}[{extra}]')}"
     return f"{pip} install {shlex.quote(f'kvcached[{extra}] @ {url}')}"

@@ -1,5 +1,6 @@
 """An engine's log, and what it says about a start-up or a failure."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -42,11 +43,11 @@ class Log:
             self.path.replace(f"{self.path}.1")
         self.path.touch(mode=0o600)
 
-    def rotate_if_full(self) -> None:
+    async def rotate_if_full(self) -> None:
         """In place, since the engine has it open. vLLM writes a line for every request."""
         with suppress(OSError):
             if self.path.stat().st_size > MAX_BYTES:
-                shutil.copy(self.path, f"{self.path}.1")
+                await asyncio.to_thread(shutil.copy, self.path, f"{self.path}.1")
                 os.truncate(self.path, 0)
 
     def stage(self) -> str:

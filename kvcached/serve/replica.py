@@ -226,7 +226,7 @@ class Replica:
         heard = time.monotonic()
         while time.monotonic() - heard < SILENT_FOR:
             await asyncio.sleep(CHECK_EVERY)
-            await asyncio.to_thread(self.log.rotate_if_full)
+            await self.log.rotate_if_full()
             if await self.get("/health") is not None:
                 heard = time.monotonic()
         return f"failed its health checks for {SILENT_FOR:g} s"

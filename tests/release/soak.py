@@ -26,6 +26,7 @@ from unittest import mock
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 import kvcached
 from kvcached.sizes import MiB
@@ -213,9 +214,17 @@ def _be_a_guest(done):
         done.wait(1)
 
 
+def _counts(server, *names):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [
+        s for family in families for s in family.samples if s.labels.get("replica") == STEADY
+    ]
+    return {sample.name: int(sample.value) for sample in samples if sample.name in names}
+
+
 def soak(folder, seconds, seed):
     """Returns what went wrong, a line each."""
-    with remote_process() as call:
+    with remote_process(HF_HUB_DISABLE_PROGRESS_BARS="1") as call:
         paths = {kind: call(tiny_model, kind, folder) for kind in KINDS}
     models = {kind: {"model": str(path), "args": ARGS} for kind, path in paths.items()}
     env = PRIVATE | {"KVCACHED_CPU": "1", "OMP_NUM_THREADS": "1"}
@@ -228,6 +237,7 @@ def soak(folder, seconds, seed):
         before = run.at_rest()
         run.run_for(seconds * (1 - WARM_UP))
         after = run.at_rest()
+        counts = _counts(server, "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total")
         unplanned = server.output.count("Trying again") - len(run.outages)
     problems = [f"{each.model} failed a request: {each.error}" for each in run.failures()]
     problems += footprint.growth(before, after, connections=CLIENTS * (1 + len(KINDS)))
@@ -235,7 +245,7 @@ def soak(folder, seconds, seed):
         problems.append(f"Engines failed {unplanned} times of their own accord.")
     if run.peak > BUDGET:
         problems.append(f"Tenants held {run.peak} bytes, over the budget of {BUDGET}.")
-    with remote_process() as call:
+    with remote_process(HF_HUB_DISABLE_PROGRESS_BARS="1") as call:
         for kind, path in paths.items():
             answers = [(r.prompt, r.tokens) for r in run.requests if r.model == kind and r.tokens]
             wrong = call(wrong_answers, path, answers)
@@ -246,6 +256,7 @@ def soak(folder, seconds, seed):
     cut_off = sum(bool(each.error) for each in run.requests) - len(run.failures())
     print(f"Requests: {len(run.requests)}, of which a kill ended {cut_off}")
     print("Events:", ", ".join(f"{name} {count}" for name, count in sorted(run.events.items())))
+    print(f"Of {STEADY}: {counts}")
     print(f"Peak: {run.peak / BUDGET:.0%} of the budget")
     for key in before:
         print(f"{key}: {before[key]} -> {after[key]}")

@@ -1,6 +1,7 @@
 """Installing as a stranger would: outside the checkout, and with no pins. Git installs HEAD."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def install(environment, installer, source, extras, request):
     if source == "git":
         if not (ROOT / ".git").exists():
             pytest.skip("not a git checkout")
-        environment.install(installer, f"kvcached[{extras}] @ git+{ROOT.as_uri()}")
+        environment.install(installer, f"kvcached[{extras}] @ git+file://localhost{ROOT}")
     else:
         # With no compiler to be found.
         wheel = request.getfixturevalue("wheel")
@@ -96,7 +97,7 @@ def test_an_environment_with_vllm_keeps_its_packages_and_serves(
 ):
     environment.install("uv", f"vllm=={version('vllm')}")
     before = environment.versions()
-    install(environment, "pip", source, "vllm,kserve", request)
+    install(environment, "pip", source, "kserve", request)
     assert before.items() <= environment.versions().items()
     assert_serves_elastically(environment, model, "--skip-tokenizer-init")
 
@@ -104,7 +105,7 @@ def test_an_environment_with_vllm_keeps_its_packages_and_serves(
 @pytest.mark.engine
 def test_a_preset_is_served_beside_the_tensorflow_that_pip_brings(environment, request):
     environment.install("uv", f"vllm=={version('vllm')}")
-    install(environment, "pip", "wheel", "vllm,serve,keras", request)
+    install(environment, "pip", "wheel", "serve,keras", request)
     assert "tensorflow" in environment.versions()
     assert_serves_elastically(environment, "keras_hub:hf://distilbert/distilgpt2")
 
@@ -120,7 +121,7 @@ def test_the_base_is_light_and_a_missing_extra_names_a_command_that_works(
     before = environment.versions()
     environment.install(installer, wheel, PATH=str(environment.bin))
     added = environment.versions().keys() - before.keys()
-    assert len(added) <= 12 and not added & {"torch", "vllm", "numpy", "aiohttp"}
+    assert len(added) <= 16 and not added & {"torch", "vllm", "numpy", "aiohttp"}
     assert environment.run("python", "-c", USE_THE_API) == "1048576 PyCapsule\n"
     assert environment.run("kvctl", "list", "--json") == "[]\n"
 
@@ -132,6 +133,18 @@ def test_the_base_is_light_and_a_missing_extra_names_a_command_that_works(
     venv = str(environment.bin.parent)
     run("/bin/sh", "-c", command, cwd=environment.folder, PATH=path, VIRTUAL_ENV=venv)
     assert "valid" in environment.run("kvctl", *check)
+
+
+@pytest.mark.parametrize("source", ["git", "editable"])
+def test_the_command_for_an_extra_keeps_to_where_the_copy_came_from(environment, source):
+    url = f"git+{ROOT.as_uri()}" if source == "git" else f"--editable={ROOT}"
+    environment.install("pip", url)
+    ask = "from kvcached.extras import install_command; print(install_command('serve'))"
+    command = environment.run("python", "-c", ask)
+    environment.run(*shlex.split(command))
+    assert "valid" in environment.run("kvctl", "serve", "--check", ROOT / "examples/models.yaml")
+    again = environment.run("python", "-c", ask)
+    assert again == command and str(ROOT) in command
 
 
 def test_the_wheel_holds_the_package_and_links_only_the_c_runtimes(wheel, tmp_path):

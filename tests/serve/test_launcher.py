@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import uuid
@@ -91,9 +92,9 @@ def test_a_full_log_moves_aside_while_its_engine_writes_on(tmp_path):
     log.begin()
     with log.path.open("ab", buffering=0) as engine:
         engine.truncate(MAX_BYTES)
-        log.rotate_if_full()
+        asyncio.run(log.rotate_if_full())
         engine.write(b"x")
-        log.rotate_if_full()
+        asyncio.run(log.rotate_if_full())
         engine.write(b"next")
     assert log.path.read_bytes() == b"next"
     older = (tmp_path / "a.log.1").stat()
