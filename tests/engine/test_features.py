@@ -199,7 +199,7 @@ def describe_images(prompts):
     """Each prompt with each of two images."""
     from PIL import Image
 
-    mark = engine.llm().model_config.hf_config.image_token_index
+    mark = engine.llm().model_config.hf_config.image_token_id
     pixels = np.random.default_rng(0).bytes(2 * 64 * 64 * 3)
     images = map(Image.fromarray, np.frombuffer(pixels, np.uint8).reshape(2, 64, 64, 3))
     return generate(
@@ -210,7 +210,7 @@ def describe_images(prompts):
 
 
 def test_a_multimodal_model(engines, tmp_path):
-    engines.start(engines.stock(models.llava, tmp_path), limit_mm_per_prompt={"image": 1})
+    engines.start(engines.stock(models.idefics3, tmp_path), limit_mm_per_prompt={"image": 1})
     outputs = engines.check(describe_images, engines.prompts(4), tight_blocks=40)
     assert len(set(outputs)) == 8
 

@@ -1,14 +1,12 @@
 """Tiny seeded models and adapters for vLLM's features, made with no network."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 
 from tests.support.tiny_models import VOCAB_SIZE, WINDOW
 
-IMAGE_PIXELS, PATCH_PIXELS = 84, 14
 AUDIO_POSITIONS = 100
 """The encoder positions of Whisper: 50 to a second."""
 LORA_RANK = 8
@@ -61,24 +59,6 @@ def save_seeded(class_name, config, folder):
     return folder
 
 
-def save_llava_processor(folder, pixels):
-    """Returns the id of the image token."""
-    from transformers import CLIPImageProcessor, LlavaProcessor
-
-    images = CLIPImageProcessor(
-        size={"shortest_edge": pixels}, crop_size={"height": pixels, "width": pixels}
-    )
-    processor = LlavaProcessor(
-        images,
-        byte_tokenizer("<image>"),
-        patch_size=PATCH_PIXELS,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-    )
-    processor.save_pretrained(folder)
-    return processor.image_token_id
-
-
 def wide_llama(folder: Path) -> Path:
     """Even a GPU's smallest chunk holds only 512 of its tokens."""
     from transformers import LlamaConfig
@@ -87,26 +67,22 @@ def wide_llama(folder: Path) -> Path:
     return save_seeded("LlamaForCausalLM", LlamaConfig(**DECODER | heads), folder / "wide")
 
 
-def llava(folder: Path) -> Path:
-    from safetensors.torch import load_file, save_file
-    from transformers import LlavaConfig
+def idefics3(folder: Path) -> Path:
+    """A Llama that reads images, 36 tokens to each."""
+    from transformers import Idefics3Config, Idefics3ImageProcessor, Idefics3Processor
 
-    folder /= "llava"
-    vision = {"image_size": IMAGE_PIXELS, "patch_size": PATCH_PIXELS, "num_attention_heads": 2}
-    config = LlavaConfig(
-        vision_config=_SMALL | vision,
+    folder, size = folder / "idefics3", {"longest_edge": 96}
+    images = Idefics3ImageProcessor(size=size, max_image_size=size, do_image_splitting=False)
+    tokenizer = byte_tokenizer("<image>", "<fake_token_around_image>", "<global-img>")
+    Idefics3Processor(images, tokenizer, image_seq_len=36).save_pretrained(folder)
+    config = Idefics3Config(
+        vision_config=_SMALL | {"image_size": 96, "patch_size": 8, "num_attention_heads": 2},
         text_config=DECODER | {"model_type": "llama"},
-        image_token_index=save_llava_processor(folder, IMAGE_PIXELS),
-        image_seq_length=(IMAGE_PIXELS // PATCH_PIXELS) ** 2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        scale_factor=2,
+        pad_token_id=None,
     )
-    file = save_seeded("LlavaForConditionalGeneration", config, folder) / "model.safetensors"
-    # vLLM knows only the names that published checkpoints have.
-    tensors = {
-        re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", name): tensor.clone()
-        for name, tensor in load_file(file).items()
-    }
-    save_file(tensors, file, {"format": "pt"})
-    return folder
+    return save_seeded("Idefics3ForConditionalGeneration", config, folder)
 
 
 def whisper(folder: Path) -> Path:

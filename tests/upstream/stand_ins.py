@@ -7,9 +7,7 @@ from pathlib import Path
 
 from tests.support.feature_models import (
     DECODER,
-    PATCH_PIXELS,
     byte_tokenizer,
-    save_llava_processor,
     save_seeded,
     with_tokenizer,
 )
@@ -43,12 +41,21 @@ def write(root: Path) -> None:
 
 
 def _llava(folder: Path) -> None:
-    from transformers import LlavaConfig
+    import transformers as hf
 
-    LlavaConfig(
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
+    processor = hf.LlavaProcessor(
+        images,
+        byte_tokenizer("<image>"),
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
+    processor.save_pretrained(folder)
+    hf.LlavaConfig(
         architectures=["LlavaForConditionalGeneration"],
         text_config={"model_type": "llama", "max_position_embeddings": 4096},
-        image_token_index=save_llava_processor(folder, 24 * PATCH_PIXELS),
+        image_token_index=processor.image_token_id,
     ).save_pretrained(folder)
 
 
