@@ -1,5 +1,6 @@
 """The scheduler's line to its workers, and the bell by which they call it back."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -43,6 +44,7 @@ class Link:
             self._guard_core()
         else:
             self._hook_idle_loop()
+            self._hook_ready_response()
         if self._in_lock_step:
             self._hook_dummy_batches()
         ranks: list[Welcome] = self._call("kvcached_welcome")
@@ -118,6 +120,13 @@ class Link:
 
         self._core._notify_idle_state_callbacks = before_each_wait
 
+    def _hook_ready_response(self) -> None:
+        """Tell front ends the id that is in the ledger. vLLM is about to make up another."""
+        core, engine = self._core, self._core.vllm_config.instance_id
+        core._make_ready_response = lambda: dataclasses.replace(
+            type(core)._make_ready_response(core), instance_id=engine
+        )
+
     def _hook_dummy_batches(self) -> None:
         """A rank with no requests, while others have some, neither schedules nor goes idle."""
         core, execute = self._core, self._core.execute_dummy_batch
@@ -133,12 +142,21 @@ class Link:
         try:
             return self._bell.wait(_TICK)
         except ConnectionError:
-            # vLLM watches only the workers that it started itself, and not those of other nodes.
-            stopping = self._closed or getattr(self._core.model_executor, "shutting_down", False)
-            if self._inbox is not None and not stopping and self._core.is_running():
-                logger.error("A worker of %s has gone, so the engine stops.", self.name)
-                self._inbox.put_nowait((EngineCoreRequestType.EXECUTOR_FAILED, b""))
+            # With --nnodes, vLLM watches only the workers of its own node.
+            if self._core.vllm_config.parallel_config.nnodes_within_dp > 1:
+                self._stop_engine()
             return False
+
+    def _stop_engine(self) -> None:
+        """The engine's thread may be waiting for the lost worker, so end the others from here."""
+        executor = self._core.model_executor
+        if getattr(executor, "shutting_down", False):
+            return
+        logger.error("A worker of %s has gone, so the engine stops.", self.name)
+        executor.is_failed = True
+        executor.shutdown()
+        if self._inbox is not None:
+            self._inbox.put_nowait((EngineCoreRequestType.EXECUTOR_FAILED, b""))
 
     def _listen(self) -> None:
         while not self._closed:
