@@ -1,7 +1,7 @@
 """The adapter for vLLM's GPU worker."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ from kvcached.engine import seams
 from kvcached.engine.gpu_buffer import GpuBuffer
 from kvcached.engine.messages import Shrink
 from kvcached.engine.worker import ElasticWorker
-from kvcached.errors import Unsupported
+from kvcached.errors import OutOfMemory, Unsupported
 from kvcached.memory.device import Device, cuda_device
 from kvcached.sizes import GiB, MiB
 
 CONTEXT_BYTES = 512 * MiB
 """Assumed of a context and its libraries when planning. The ledger counts what they really take."""
+UPDATE_PATIENCE = 3.0
+"""Seconds to wait for room for a weight update, during which our own cache cannot give way."""
 
 
 class GpuWorker(ElasticWorker):
@@ -111,6 +113,33 @@ class GpuWorker(ElasticWorker):
         finally:
             asleep = self._kvcached_asleep_bytes or not rank.backed_bytes
             rank.set_state("sleeping" if asleep else None)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with seams.WEIGHT_UPDATE.wrapped(self._kvcached_room_for_update):
+            super().reload_weights(*args, **kwargs)
+
+    def _start_weight_update(self, *args: Any, **kwargs: Any) -> None:
+        with seams.WEIGHT_UPDATE.wrapped(self._kvcached_room_for_update):
+            super()._start_weight_update(*args, **kwargs)
+
+    @contextmanager
+    def _kvcached_room_for_update(
+        self, lend: Callable[..., Any], cache: Any, model: Any, **options: Any
+    ) -> Iterator[None]:
+        if cache is None:
+            yield
+            return
+        member = self.kvcached_rank.member
+        usual = member.row.fixed
+        extra = stock.WEIGHT_UPDATE_PEAK_LAYER_FACTOR * stock.max_layer_reload_bytes(model)
+        # Without the claim, vLLM judges by what is free, and says what to do if that is too little.
+        with suppress(OutOfMemory):
+            member.claim_fixed(usual + extra, UPDATE_PATIENCE)
+        try:
+            with lend(cache, model, **options):
+                yield
+        finally:
+            member.claim_fixed(usual, member.timeout)
 
     def _kvcached_device(self) -> Device:
         # As vLLM is about to choose it. We must know first, to claim before there is a context.

@@ -35,6 +35,7 @@ class ElasticScheduler(_Base):
         settings = Settings.from_environment()
         self.kvcached = governor = Governor(self, core, settings, self._kvcached_preempt)
         self._kvcached_timeout = settings.wait_timeout
+        self._kvcached_steps_in_flight = self.vllm_config.max_concurrent_batches
         self._kvcached_most_cached = None
         if settings.max_cached_tokens is not None:
             self._kvcached_most_cached = governor.demand.cache_blocks_for(
@@ -55,7 +56,7 @@ class ElasticScheduler(_Base):
         governor = self.kvcached
         pool = governor.pool
         # By now every step that could free a block has come back.
-        stuck = self._kvcached_starved_steps >= self.vllm_config.max_concurrent_batches
+        stuck = self._kvcached_starved_steps >= self._kvcached_steps_in_flight
         if stuck and not self._kvcached_has_errands():
             governor.link.doze()
         if self._kvcached_most_cached is not None:

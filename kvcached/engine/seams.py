@@ -108,6 +108,8 @@ CPU_BIND = Seam("vllm.v1.worker.cpu.attn_utils", "bind_kv_cache_to_layers")
 """To check that what the layers are given lies in the reservation."""
 MEMORY_INFO = Seam("torch.accelerator", "get_memory_info")
 """To hide the neighbours from profiling, sizing and sleep, which assume that there are none."""
+WEIGHT_UPDATE = Seam("vllm.v1.worker.gpu_worker", "kv_cache_lent_for_weight_update")
+"""To take the room for a weight update from the neighbours' caches."""
 PROFILE_VERIFICATION = Seam(
     "vllm.v1.worker.gpu.model_runner", "GPUModelRunner.profile_adaptive_verification"
 )
@@ -130,7 +132,7 @@ SCHEDULER = [
     *_members(
         "vllm.v1.engine.core",
         "EngineCoreProc",
-        "input_queue is_running _notify_idle_state_callbacks",
+        "input_queue is_running _make_ready_response _notify_idle_state_callbacks",
     ),
     *_members(
         "vllm.v1.core.sched.scheduler",
@@ -202,6 +204,9 @@ GPU_WORKER = [
     GPU_BIND,
     MEMORY_INFO,
     PROFILE_VERIFICATION,
+    WEIGHT_UPDATE,
+    *_members("vllm.v1.worker.gpu_worker", "Worker", "reload_weights _start_weight_update"),
+    Seam("vllm.v1.worker.extensible_kv_cache", "max_layer_reload_bytes"),
     Seam("vllm.v1.worker.gpu.model_states.interface", "ModelState.compute_sample_logits"),
     *_members("vllm.v1.worker.gpu.block_table", "BlockTables", _TABLES),
     *_members(

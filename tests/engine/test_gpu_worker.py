@@ -319,3 +319,29 @@ def test_offloading_restores_a_reclaimed_prefix_and_no_transfer_names_a_hole(ela
     restored, waited_for = elastic(offload_while_trimmed, config)
     assert restored > 0.6
     assert waited_for
+
+
+def claim_and_free_bytes_during_a_reload(layer_bytes):
+    worker, seen = core().model_executor.driver_worker.worker, []
+
+    def look(*args):
+        seen.append((worker.kvcached_rank.member.row.fixed, CAPACITY - gpu().driver.used()))
+
+    with (
+        mock.patch("vllm.v1.worker.extensible_kv_cache.max_layer_reload_bytes") as largest,
+        mock.patch.object(worker.model_runner, "reload_weights", look),
+    ):
+        largest.return_value = layer_bytes
+        running[0].collective_rpc("reload_weights")
+    return seen[0]
+
+
+def test_a_weight_update_takes_its_room_from_a_neighbours_cache(elastic, fake, neighbour):
+    elastic(start, enforce_eager=True)
+    usual = tenant("model").fixed_bytes
+    neighbour.generate(prompts(30, 1024), 1)
+    assert CAPACITY - fake[0].used() < 3 * GiB
+    claimed, free = elastic(claim_and_free_bytes_during_a_reload, GiB)
+    assert claimed == usual + 3 * GiB
+    assert free > 3 * GiB
+    wait_until(lambda: tenant("model").fixed_bytes == usual)
