@@ -78,6 +78,7 @@ def parse(words):
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add("--redraw", action="store_true", help="only write tables and plots from results.json")
     add("--mooncake", type=existing, help="the Mooncake conversation trace, as JSON lines")
+    add("--overlapping", action="store_true", help="for turns: do not wait for the last answer")
     add("--azure", type=existing, nargs="+", help="Azure LLM inference traces, as CSV")
     add("--peer", type=existing, help="a folder that holds ovg-project/kvcached, for growth")
     add("--router", type=existing, help="the vllm-router program, for gateway")

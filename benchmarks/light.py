@@ -41,3 +41,5 @@ def run(options):
         yield tail.compare("Peer ÷", PEERS, OURS, at_least=2)
         mean = by_column(repeats, lambda outcomes: waits(outcomes).mean())
         yield Figure("Mean TTFT, ms", point, mean)
+        speed = by_column(repeats, lambda outcomes: outcomes.tokens_per_second)
+        yield Figure("Tokens generated a second, by both", point, speed)

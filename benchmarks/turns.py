@@ -1,11 +1,14 @@
 """Three Llama-3.1-8B take turns, each serving whole conversations from the Mooncake trace.
 
 A turn replays a random sample of the conversations that have a second request and fit the context,
-in the trace's order and with its relative gaps, at a given mean rate.
+in the trace's order and with its relative gaps, at a given mean rate. Played that much faster, half
+of the requests would arrive while the one before is still being answered, and share its live blocks.
+No real conversation does that, so they are put off, unless --overlapping is given.
 """
 
 import random
 import statistics
+from itertools import chain
 
 from benchmarks.rig import traffic
 from benchmarks.rig.contest import (
@@ -25,6 +28,7 @@ RATES = (1.0, 1.5, 2.0)
 REQUESTS = 60
 """In each turn."""
 LEAST_HITS = 0.25
+SECONDS_PER_TOKEN = 0.015
 OPTIONS = {"max_model_len": 32768, "max_num_seqs": 64}
 BASELINES = [STATIC, *PEERS]
 
@@ -52,14 +56,21 @@ def sample(conversations, count, seed):
     raise SystemExit(f"No {count} requests of this trace hit {LEAST_HITS:.0%} in an ideal cache.")
 
 
-def scenario(conversations, rate, seed, scale):
-    count = max(2, round(REQUESTS * scale))
-    tenants = [
-        traffic.retimed(
-            sample(conversations, count, f"{seed}/{seat}"), seat * count / rate, count / rate
-        )
-        for seat in range(3)
-    ]
+def paced(arrivals):
+    """Put off each request until the one before it in its conversation has had time to finish."""
+    free_at, later = {}, []
+    for arrival in arrivals:
+        at = max(arrival.at, free_at.get(arrival.conversation, 0.0))
+        free_at[arrival.conversation] = at + 1 + SECONDS_PER_TOKEN * arrival.output
+        later.append(arrival._replace(at=at))
+    return sorted(later)
+
+
+def scenario(conversations, rate, pace, seed, scale):
+    count, tenants = max(2, round(REQUESTS * scale)), []
+    for seat in range(3):
+        arrivals = sample(conversations, count, f"{seed}/{seat}")
+        tenants.append(pace(traffic.retimed(arrivals, seat * count / rate, count / rate)))
     return Scenario(LLAMA_8B, THREE_LLAMAS, tenants, OPTIONS)
 
 
@@ -68,15 +79,22 @@ def _hits(outcomes):
 
 
 def run(options):
-    conversations = traffic.read_conversations(options.mooncake)
-    rates, seeds = options.sweep(RATES), options.seeds(3)
-    scenarios = [scenario(conversations, r, seed, options.scale) for r in rates for seed in seeds]
-    results = contest(scenarios, [OURS, *BASELINES, UNLIMITED], options, at_once=18)
-    ideal = [100 * statistics.mean(map(ideal_hits, s.tenants)) for s in scenarios[: len(seeds)]]
-    for rate in rates:
-        repeats, point = [next(results) for _ in seeds], f"{rate:g} requests/s"
+    conversations, seeds = traffic.read_conversations(options.mooncake), options.seeds(3)
+    pace, name = (list, "overlapping") if options.overlapping else (paced, "paced")
+    points = {
+        f"{rate:g}/s, {name}": [
+            scenario(conversations, rate, pace, s, options.scale) for s in seeds
+        ]
+        for rate in options.sweep(RATES)
+    }
+    arms = [OURS, *BASELINES, UNLIMITED]
+    results = contest(list(chain(*points.values())), arms, options, at_once=18)
+    for point, scenarios in points.items():
+        repeats = [next(results) for _ in seeds]
         for name, measure in {"Mean": lambda outcomes: waits(outcomes).mean(), "p99": p99}.items():
             figure = Figure(f"{name} TTFT, ms", point, by_column(repeats, measure))
             yield figure.compare("Best baseline ÷", BASELINES, OURS, at_least=2)
-        hits = by_column(repeats, _hits) | {"ideal LRU": ideal}
-        yield Figure("Prompt tokens hit, %", point, hits)
+        ideal = [100 * statistics.mean(map(ideal_hits, each.tenants)) for each in scenarios]
+        yield Figure(
+            "Prompt tokens hit, %", point, by_column(repeats, _hits) | {"ideal LRU": ideal}
+        )

@@ -24,6 +24,11 @@ class Arrival(NamedTuple):
     parts: tuple
     """Prompts that begin with the same parts begin with the same tokens. The last is open-ended."""
 
+    @property
+    def conversation(self):
+        """Every request of the Mooncake trace starts with one shared part, so the second tells."""
+        return self.parts[:2]
+
     def tokens(self):
         sizes = [PART_TOKENS] * (len(self.parts) - 1) + [self.length]
         draws = (
@@ -73,8 +78,7 @@ def read_conversations(path):
     for row in map(json.loads, path.read_text().splitlines()):
         parts = tuple(row["hash_ids"])
         arrival = Arrival(row["timestamp"] / 1000, row["input_length"], row["output_length"], parts)
-        # Every request starts with one shared part, so the second tells conversations apart.
-        conversations[parts[:2]].append(arrival)
+        conversations[arrival.conversation].append(arrival)
     return [conversations[key] for key in sorted(conversations)]
 
 
