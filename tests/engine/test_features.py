@@ -149,7 +149,9 @@ def run_with_moves(run, *args):
             blocks.free_blocks(ballast)
             ballast.clear()
 
-    def churn_and_step(script=churn()):  # noqa: B008
+    script = churn()
+
+    def churn_and_step():
         next(script)
         return step()
 
@@ -341,6 +343,10 @@ def cached_blocks_moved_by_limit(blocks):
     return len(moved["cached"])
 
 
+def reset_and_store():
+    return engine.llm().reset_prefix_cache() and generate([[9] * BLOCK])
+
+
 def test_kv_cache_events_tell_of_reclaimed_blocks_and_not_of_moved_ones(engines, tmp_path):
     endpoint = f"ipc://{tmp_path}/events"
     events = {"enable_kv_cache_events": True, "endpoint": endpoint}
@@ -370,7 +376,3 @@ def test_kv_cache_events_tell_of_reclaimed_blocks_and_not_of_moved_ones(engines,
         assert again["cached"] > 0
         kvcached.trim("model")
         assert not in_step()
-
-
-def reset_and_store():
-    return engine.llm().reset_prefix_cache() and generate([[9] * BLOCK])

@@ -75,6 +75,12 @@ def run(sdist, ledger, tmp_path):
     return run
 
 
+def test_end_to_end_tests_pass_on_elastic_engines(run):
+    """Nothing is swapped here. The engines run in the tests' process, which can then see them."""
+    passed, built = run("-k", "_e2e.py", ENABLE_KVCACHED="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    assert (passed, built) == (3, {"ElasticScheduler": 2, "ElasticPool": 2})
+
+
 def test_unit_tests_pass_with_our_scheduler_and_pool(run):
     passed, built = run("-p", "swap", "-k", f"not _e2e.py and not {RANDOM}")
     # The third is HiSparse's second pool, in host memory.
@@ -86,9 +92,3 @@ def test_unit_tests_pass_with_our_scheduler_and_pool(run):
 def test_random_priority_scheduling_passes_with_our_scheduler_and_pool(run):
     passed, built = run("-p", "swap", "-k", RANDOM)
     assert built == {"ElasticScheduler": passed, "ElasticPool": passed}
-
-
-def test_end_to_end_tests_pass_on_elastic_engines(run):
-    """Nothing is swapped here. The engines run in the tests' process, which can then see them."""
-    passed, built = run("-k", "_e2e.py", ENABLE_KVCACHED="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    assert (passed, built) == (3, {"ElasticScheduler": 2, "ElasticPool": 2})
