@@ -97,7 +97,7 @@ def test_an_environment_with_vllm_keeps_its_packages_and_serves(
 ):
     environment.install("uv", f"vllm=={version('vllm')}")
     before = environment.versions()
-    install(environment, "pip", source, "kserve", request)
+    install(environment, "pip", source, "serve", request)
     assert before.items() <= environment.versions().items()
     assert_serves_elastically(environment, model, "--skip-tokenizer-init")
 
