@@ -140,6 +140,16 @@ def publish(file, titles):
         plots.draw(title, results[title], picture)
 
 
+def set_environment(rehearsal):
+    for variable in [each for each in os.environ if "KVCACHED" in each]:
+        if not (rehearsal and variable == "KVCACHED_CPU"):
+            del os.environ[variable]
+    # vLLM reports usage and probes an outside address unless told otherwise.
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+
 def main(words=None):
     options = parse(words)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -147,9 +157,7 @@ def main(words=None):
     if options.redraw:
         return publish(file, None)
     rehearsal = options.gpu and is_rehearsal()
-    for variable in [each for each in os.environ if "KVCACHED" in each]:
-        if not (rehearsal and variable == "KVCACHED_CPU"):
-            del os.environ[variable]
+    set_environment(rehearsal)
     for name in options.names or BENCHMARKS:
         if reason := obstacle(name, options):
             print(f"Left out: {name} {reason}.")

@@ -2,8 +2,8 @@
 
 A turn replays a random sample of the conversations that have a second request and fit the context,
 in the trace's order and with its relative gaps, at a given mean rate. Played that much faster, half
-of the requests would arrive while the one before is still being answered, and share its live blocks.
-No real conversation does that, so they are put off, unless --overlapping is given.
+of the requests would arrive while the one before is still being answered, and share its live
+blocks. No real conversation does that, so they are put off, unless --overlapping is given.
 """
 
 import random

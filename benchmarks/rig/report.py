@@ -57,7 +57,9 @@ class Figure:
         ]
         if all(sides):
             pairs = zip(*(best(side, key=statistics.median) for side in sides), strict=True)
-            self.checks.append(Check(name, [a / b if b else math.inf for a, b in pairs], **target))
+            self.checks.append(
+                Check(name, [a / b if b else a * math.inf for a, b in pairs], **target)
+            )
         return self
 
     def require(self, column, **target):
