@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from kvcached.sharing.verdict import Verdict
+
 
 class Welcome(NamedTuple):
     """A worker's answer to the scheduler's first call."""
@@ -39,7 +41,10 @@ class Usage:
     """A request is left out for lack of blocks."""
     starved_seconds: float = field(default=0.0, compare=False)
     briefs: dict[str, Brief] = field(default_factory=dict)
-    """By row id. `Ranks` fills them in."""
+    """By row id. `Ranks` fills them in if there are several."""
+
+    def brief_for(self, rank: str) -> Brief:
+        return self.briefs[rank] if self.briefs else Brief(self.applied, None)
 
 
 class Shrink(NamedTuple):
@@ -58,23 +63,13 @@ Order = Shrink | Grow | None
 
 
 @dataclass(frozen=True)
-class Report:
-    """From a worker. `kvcached.sharing.member.Verdict` explains most of the fields."""
+class Report(Verdict):
+    """From a worker: its verdict in blocks, and how far its mapper has got."""
 
     ready: int = 0
     """Backed and zeroed."""
     failed: bool = False
     """Growth has stopped short, and waits to be called off with a Shrink."""
-    held: int = 0
-    target: int = 0
-    wish_denied: bool = False
-    demand_denied: bool = False
-    reach: int = 0
-    bound: int = 0
-    usable: int = 0
-    """What its own limit and the budget allow."""
-    command: int = 0
-    trim: int = 0
     holders: str = field(default="", compare=False)
 
 
@@ -89,6 +84,8 @@ class Ranks:
         """There is something to tell them, even if the scheduler has nothing."""
 
     def brief(self, usage: Usage) -> Usage:
+        if len(self._reports) == 1:
+            return usage
         commands = {rank: report.command for rank, report in self._reports.items()}
         if usage.applied == sum(commands.values()):
             self._applied = commands
@@ -96,6 +93,8 @@ class Ranks:
         return replace(usage, briefs=briefs)
 
     def hear(self, reports: list[Report]) -> Report:
+        if len(reports) == 1:
+            return reports[0]
         self._reports = dict(zip(self._reports, reports, strict=True))
         denied = {r: report.target for r, report in self._reports.items() if report.wish_denied}
         poorest = min(denied, key=denied.__getitem__, default=None)
@@ -113,8 +112,6 @@ class Ranks:
 
 def _combine(reports: list[Report]) -> Report:
     """An engine has what its poorest rank has."""
-    if len(reports) == 1:
-        return reports[0]
     poorest = min(reports, key=lambda report: (not report.wish_denied, report.target, report.held))
     return Report(
         ready=min(report.ready for report in reports),
@@ -128,5 +125,6 @@ def _combine(reports: list[Report]) -> Report:
         usable=min(report.usable for report in reports),
         command=sum(report.command for report in reports),
         trim=sum(report.trim for report in reports),
+        alone=all(report.alone for report in reports),
         holders=poorest.holders,
     )

@@ -1,9 +1,10 @@
 """An engine's figures on its own /metrics, read from the ledger at each scrape."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import msgspec
@@ -68,6 +69,13 @@ def _families(rows: list[Row]) -> Iterator[Metric]:
 def export() -> None:
     """Add our metrics to this front end's /metrics."""
     collector = EngineCollector()
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        # With several front ends, each scrape makes a registry of its own with only this in it.
+        every_process = seams.Seam(
+            "prometheus_client.multiprocess", "MultiProcessCollector.collect"
+        )
+        every_process.wrap(lambda collect, self: chain(collect(self), collector.collect()))
+        return
 
     def with_ours(original: Callable[[], CollectorRegistry]) -> Any:
         registry = original()

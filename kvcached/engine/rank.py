@@ -150,7 +150,7 @@ class Rank:
                 if not self._refused:
                     backing.grow(order.ends)
             demand, wanted = usage.demand, usage.wanted
-            if (most := usage.briefs[self.member.row.id].most) is not None:
+            if (most := usage.brief_for(self.member.row.id).most) is not None:
                 # The largest request keeps its turn on every device, so the oldest always runs.
                 most = max(most, usage.need)
                 demand, wanted = min(demand, most), min(wanted, most)
@@ -201,7 +201,7 @@ class Rank:
                 self._time_reclaim(now)
             if usage := self._usage:
                 if not (backing and backing.busy):
-                    fields["applied"] = usage.briefs[self.member.row.id].applied
+                    fields["applied"] = usage.brief_for(self.member.row.id).applied
                 fields["metrics"] = {
                     "map": self._map_seconds.snapshot(),
                     "reclaim": self._reclaim_seconds.snapshot(),
@@ -253,5 +253,6 @@ class Rank:
             usable=blocks(verdict.usable),
             command=verdict.command,
             trim=verdict.trim,
+            alone=verdict.alone,
             holders=holders,
         )

@@ -46,7 +46,7 @@ def variables_to_copy(original: Callable[..., set[str]], *args: Any, **kwargs: A
     return original(*args, **kwargs) | ours
 
 
-def _inherit(base: type, name: str) -> None:
+def _inherit(base: Any, name: str) -> None:
     """Ray gives an actor's class its own copy of each method, made before we wrap the original."""
     for derived in base.__subclasses__():
         copy = vars(derived).get(name)

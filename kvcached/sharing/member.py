@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Reader, Snapshot, ring
 from kvcached.sharing.outsiders import Outsiders
 from kvcached.sharing.row import Row
+from kvcached.sharing.verdict import Verdict, judge
 from kvcached.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -29,26 +30,6 @@ QUARANTINE = 2.5 * TICK
 """Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
 came, the other tenants have put their rows back by then."""
 LONGEST_START = 1800.0
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What the policy makes of a member's latest wishes, in KV bytes."""
-
-    held: int = 0
-    target: int = 0
-    wish_denied: bool = False
-    demand_denied: bool = False
-    reach: int = 0
-    """The most it could get now, if every neighbour gave up all it can."""
-    bound: int = 0
-    """The same if only settings stood in the way: no waiting gets it more."""
-    usable: int = 0
-    """What its own limit and the budget allow."""
-    command: int = 0
-    """The number of the last command that this verdict reflects."""
-    trim: int = 0
-    """The number of the last command that asked for the cache to be dropped."""
 
 
 class Member:
@@ -121,9 +102,10 @@ class Member:
         """Wait until exactly `size` fixed bytes are held.
 
         The default timeout is renewed while a neighbour is starting, and so has some to return.
+        With a `timeout`, a rank claims for itself, and its peers need not call.
         """
         what = f"{format_size(size)} for its weights and activations"
-        if self.gather:
+        if self.gather and timeout is None:
             together.claim(self, size, self.gather, LONGEST_START, what)
             return
         self.update(fixed_wanted=size, since=(began := time.time()))
@@ -266,7 +248,6 @@ class Member:
         if (name := joining.unique_name(row, neighbours)) != row.name:
             self.update(name=name)
         plan = policy.plan([row, *neighbours], self._outsiders.lasting, now)
-        target = plan.targets[row.id]
         fixed, held = self._claim(row, plan)
         with self._changed:
             # What was covered while we looked stays claimed.
@@ -275,7 +256,7 @@ class Member:
             self._row = replace(self._row, fixed=fixed, held=held, outsiders=outsiders)
             row = replace(row, fixed=fixed, held=held, outsiders=outsiders)
             self._entry.publish(row)
-            self.verdict = self._judge(row, target, plan.pool)
+            self.verdict = judge(row, self._snapshot.rows, plan, self._commands, self._trim)
             self._looks += 1
             self._changed.notify_all()
         if row != self._published:
@@ -319,20 +300,6 @@ class Member:
         rows = [row, *self._snapshot.rows]
         room = policy.device_room(rows, self._outsiders.at_most)
         return int(min(room, policy.budget(rows)) if for_kv else room) - sum(r.held for r in rows)
-
-    def _judge(self, row: Row, target: int, pool: int) -> Verdict:
-        rows = [row, *self._snapshot.rows]
-        return Verdict(
-            held=row.held,
-            target=target,
-            wish_denied=target < row.wanted,
-            demand_denied=target < row.demand,
-            reach=policy.within_reach(row, policy.as_they_stand(rows, row.beat), pool),
-            bound=policy.within_reach(row, rows, policy.budget(rows)),
-            usable=policy.within_reach(row, [], policy.budget(rows)),
-            command=self._commands,
-            trim=self._trim,
-        )
 
     def _ring_those_concerned(self, row: Row, plan: policy.Plan) -> None:
         something_free = self._unclaimed(row, for_kv=False) > 0
