@@ -10,7 +10,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
 )
 
-STEPS_AHEAD = 4
+STEPS_AHEAD = 10
 """Waiting requests count as far as this many full steps would reach, or as much again as is live,
 or the pool's size. The rest of a long queue waits for compute, not for memory."""
 

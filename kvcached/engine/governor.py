@@ -17,7 +17,11 @@ from kvcached.settings import Settings
 
 PUBLISH_EVERY = 0.25
 """Seconds between a busy engine's updates of the ledger, when nothing calls for one sooner."""
-GRACE = 1.0
+PUBLISH_ALONE = 2.0
+"""The same with no neighbour to read them. A newcomer calls for one at once."""
+LEAD = 2048
+"""Tokens of blank blocks that a busy engine keeps for arrivals, since growth takes a few steps."""
+GRACE = 0.1
 """Seconds that running requests get to finish, before they are preempted for a neighbour."""
 PATIENCE = 0.5
 """Seconds to wait for memory that a neighbour owes, before making do with our own."""
@@ -41,6 +45,7 @@ class Governor:
         capacity = self.pool.usable
         self.link = Link(core, capacity, lambda: self.tend(wait=True))
         self._chunks = Chunks(self.link.smallest_chunk, capacity)
+        self._lead = self.demand.cache_blocks_for(min(LEAD, scheduler.max_num_scheduled_tokens))
         self._active_at = time.monotonic()
         self._owing_since: float | None = None
         self._short_since: float | None = None
@@ -119,7 +124,7 @@ class Governor:
                 # Whatever the estimate says, what there is did not do.
                 fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
             step = chunks.step(wanted + fresh)
-            self.alarm = fresh + step // 2
+            self.alarm = fresh + max(step // 2, self._lead)
             if pool.blank >= self.alarm:
                 wanted += min(pool.blank, self.alarm + step)
             else:
@@ -158,15 +163,16 @@ class Governor:
         expired = idle and now >= self._active_at + self._settings.idle_release
         if report.trim > self._trimmed or (expired and self._has_something_to_release()):
             self._trimmed = report.trim
-            return self._drop_cache()
-        if chunks.end > size:
+            if order := self._drop_cache():
+                return order
+        if size < chunks.end > report.target:
             return None
         if size > max(report.target, chunks.smallest):
             return self._give_back(now)
         self._owing_since, self._applied = None, report.command
         end = min(report.held, report.target, self._sent.wanted)
         # Less than a smallest chunk is worth mapping only if no more is to come.
-        if end - size >= chunks.smallest or size < end == report.target:
+        if end - chunks.end >= chunks.smallest or chunks.end < end == report.target:
             return Grow(chunks.push(end, contended=report.wish_denied))
         return None
 
@@ -187,7 +193,8 @@ class Governor:
 
     def _smallest_end(self) -> int:
         # A request that is being loaded cannot be preempted, so it keeps the room to finish.
-        return self._chunks.at_least(self.pool.live + self._scheduler._parked_reserved_blocks)
+        kept = self.pool.live + self._scheduler._parked_reserved_blocks
+        return self._chunks.at_least(min(kept, self.pool.num_gpu_blocks))
 
     def _drop_cache(self) -> Order:
         self.pool.trim_cache(0)
@@ -229,7 +236,8 @@ class Governor:
             # Any request that finishes may let a chunk go.
             self.alarm = math.inf
         if self._sent.state != "idle":
-            self.link.deadline = now + PUBLISH_EVERY
+            calm = report.alone and not (self.short or report.wish_denied)
+            self.link.deadline = now + (PUBLISH_ALONE if calm else PUBLISH_EVERY)
         elif self._has_something_to_release():
             self.link.deadline = self._active_at + self._settings.idle_release
         else:

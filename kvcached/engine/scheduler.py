@@ -56,7 +56,8 @@ class ElasticScheduler(_Base):
         governor = self.kvcached
         pool = governor.pool
         # By now every step that could free a block has come back.
-        stuck = self._kvcached_starved_steps >= self._kvcached_steps_in_flight
+        in_flight = self._kvcached_steps_in_flight if self.running else 1
+        stuck = self._kvcached_starved_steps >= in_flight
         if stuck and not self._kvcached_has_errands():
             governor.link.doze()
         if self._kvcached_most_cached is not None:

@@ -23,6 +23,10 @@ def memory_calls(driver):
     return sum(driver.calls()[name] for name in MEMORY_CALLS)
 
 
+def is_mapping(core):
+    return core.worker.kvcached_rank.backing.busy
+
+
 def usage(core):
     return core.scheduler.get_kv_cache_usage()
 
@@ -64,12 +68,18 @@ def test_steady_load_makes_no_driver_calls_however_slow_they_are(start, driver):
     options = {"enable_prefix_caching": False}
     engine = start("a", driver=driver, shape=WIDE, options=options)
     serve(engine, prompts(24, 200), max_tokens=64)
-    driver.set_latency("A100", scale=10)
     with traffic(engine, 8, 200, max_tokens=32) as results:
-        wait_until(lambda: len(results) > 16)
+        wait_until(lambda: len(results) > 16 and not engine.call(is_mapping))
+        driver.set_latency("A100", scale=10)
         before = memory_calls(driver)
         wait_until(lambda: len(results) > 150)
         assert memory_calls(driver) == before
+
+
+def test_trimming_an_engine_with_nothing_to_give_returns(start):
+    start("a")
+    before = tenant("a").used_bytes
+    assert [kvcached.trim("a")[0].used_bytes for _ in range(2)] == [before] * 2
 
 
 def test_only_the_mapper_thread_creates_maps_and_unmaps(start, driver):
