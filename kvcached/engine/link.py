@@ -94,6 +94,10 @@ class Link:
             if not self._inbox.queue and not self.due:
                 self._inbox.not_empty.wait()
 
+    def await_ring(self, seconds: float) -> bool:
+        """Whether the bell has rung since the last message, or does so in time."""
+        return seconds > 0 and not self._in_lock_step and self._rung.wait(seconds)
+
     def close(self) -> None:
         self._closed = True
 
