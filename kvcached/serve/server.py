@@ -18,10 +18,11 @@ from kvcached import extras
 from kvcached.errors import KvcachedError
 from kvcached.serve import config, gateway, pressure, rendezvous
 from kvcached.serve.commands import Commands
-from kvcached.serve.config import Address, Config
+from kvcached.serve.config import Config
 from kvcached.serve.fleet import Fleet
 from kvcached.serve.placement import Placer, visible_gpus
 from kvcached.serve.replica import Site
+from kvcached.serve.values import Address
 from kvcached.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
 from kvcached.errors import KvcachedError
-from kvcached.serve.config import Address
 from kvcached.serve.fleet import Fleet
 from kvcached.serve.kserve.inference import SERVER, Inference, Target
 from kvcached.serve.kserve.model_config import OUTPUT, VERSION, metadata
 from kvcached.serve.kserve.tensors import Tensor, pack
 from kvcached.serve.refusal import Refusal
+from kvcached.serve.values import Address
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
