@@ -14,6 +14,11 @@ PROMPTS = [_TOKENS[-2:], _TOKENS[-11:], _TOKENS[:50]]
 SMALL_STEPS = {"max_num_batched_tokens": 32, "block_size": 16, "max_model_len": 256}
 
 
+def cases(*always, extended):
+    """Parameters. Those that mostly repeat the others are left to `make test-all`."""
+    return [*always, *(pytest.param(each, marks=pytest.mark.extended) for each in extended)]
+
+
 def start(in_vllm, preset, **options):
     options = {"dtype": "float32", **SMALL_STEPS, **options}
     in_vllm(inline_engine.start, f"keras_hub:{preset}", **options)

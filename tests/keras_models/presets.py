@@ -155,6 +155,18 @@ def convert(preset, dtype="float32"):
     return cache.converted(preset, dtype, folder.convert)
 
 
+@functools.cache
+def convert_tokenizer(name, folder):
+    """The tokenizer alone, which spares the time that tracing takes."""
+    from kvcached.keras_models.convert.preset import Preset
+    from kvcached.keras_models.convert.tokenizer import save_tokenizer
+
+    preset = save(name, folder, num_layers=1)
+    (converted := Path(folder) / f"{name}-tokenizer").mkdir()
+    save_tokenizer(Preset(preset), converted)
+    return preset, converted
+
+
 def model(preset):
     import keras_hub
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.keras_models import presets
-from tests.keras_models.checks import PROMPTS, assert_equals_keras, start
+from tests.keras_models.checks import PROMPTS, assert_equals_keras, cases, start
 from tests.keras_models.presets import WINDOW
 from tests.support import inline_engine
 
@@ -22,6 +22,8 @@ LAYERS = {
     "qwen3": [FULL] * 2,
     "mistral": [(WINDOW, None)] * 2,
 }
+# These are built of the same layers as gemma2, llama3 and gemma3.
+ALIKE = ["gemma", "llama", "gemma3_vision"]
 
 
 def attention_layers():
@@ -49,7 +51,7 @@ def chat(question):
     return result.outputs[0].text, result.outputs[0].finish_reason
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", cases(*(n for n in LAYERS if n not in ALIKE), extended=ALIKE))
 def test_every_family_equals_keras(in_vllm, in_keras, tiny, name):
     start(in_vllm, tiny(name))
     assert_equals_keras(in_vllm, in_keras, tiny(name))
@@ -58,14 +60,17 @@ def test_every_family_equals_keras(in_vllm, in_keras, tiny, name):
     assert (groups > 1) == (len(set(layers)) > 1)
 
 
-@pytest.mark.parametrize("name", ["gemma+lora", "llama3+int8", "qwen3+int4"])
+@pytest.mark.parametrize("name", cases("llama3+int8", extended=["gemma+lora", "qwen3+int4"]))
 def test_tuned_and_quantized_presets_equal_keras(in_vllm, in_keras, tiny, name):
     start(in_vllm, tiny(name))
     # Keras rounds activations to int8, where a difference in the last bit can move one by a step.
     assert_equals_keras(in_vllm, in_keras, tiny(name), tolerance=0.02 if "int" in name else 1e-4)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("gemma2", "auto"), ("gpt2", "float16")])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("gemma2", "auto"), pytest.param("gpt2", "float16", marks=pytest.mark.extended)],
+)
 def test_16_bit_models_stay_close_to_float32(in_vllm, in_keras, tiny, name, dtype):
     resolved = dtype.replace("auto", "bfloat16")
     preset = tiny(name, resolved)
@@ -78,6 +83,7 @@ def test_16_bit_models_stay_close_to_float32(in_vllm, in_keras, tiny, name, dtyp
         assert list(step.values()) == pytest.approx(row[list(step)], abs=0.08)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_equal_keras(in_vllm, in_keras, model):
     preset = f"hf://{model}"

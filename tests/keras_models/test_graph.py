@@ -5,12 +5,14 @@ import json
 import pytest
 
 from tests.keras_models import presets
-from tests.keras_models.checks import PROMPTS, assert_equals_keras, start
+from tests.keras_models.checks import PROMPTS, assert_equals_keras, cases, start
 from tests.support import inline_engine, mocked_gpu
 from tests.support.fake_driver import FakeDriver
 from tests.support.remote import remote_process
 
 pytestmark = pytest.mark.engine
+
+GRAPHS = cases("gpt2", "gemma3", "llama3+int8", extended=["qwen3+int4"])
 
 
 def operators_on_another_device(folder):
@@ -48,7 +50,7 @@ def operators_on_another_device(folder):
     return seen
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "llama3+int8", "qwen3+int4"])
+@pytest.mark.parametrize("name", GRAPHS)
 def test_the_graph_stays_on_its_device_and_builds_no_tensor_from_python(
     in_vllm, in_keras, tiny, name
 ):
@@ -63,7 +65,7 @@ def keras_bytes(preset):
     return sum(weight.value.nbytes for weight in presets.model(preset).weights)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "llama3+int8", "qwen3+int4"])
+@pytest.mark.parametrize("name", GRAPHS)
 def test_each_weight_is_held_once_and_stays_quantized(in_keras, tiny, name):
     config = json.loads((in_keras(presets.convert, tiny(name)) / "config.json").read_text())
     assert config["checkpoint_bytes"] == pytest.approx(in_keras(keras_bytes, tiny(name)), rel=0.03)
@@ -75,6 +77,7 @@ def counter(name):
     return getattr(compilation_counter, name)
 
 
+@pytest.mark.extended
 def test_a_compiled_preset_follows_an_edit_in_place(in_vllm, in_keras, tmp_path):
     # Only a number in the graph differs, so every shape and the model's config stay the same.
     folders, pieces = [], "num_inductor_compiles"
@@ -104,6 +107,7 @@ def serve_on_mocked_gpu(preset):
     return dtype, gpu.graphs["replayed"]
 
 
+@pytest.mark.extended
 def test_the_gpu_worker_captures_and_replays_the_model_on_a_mocked_gpu(tiny, cache_env, tmp_path):
     driver = FakeDriver(tmp_path, capacity=1536 << 20)
     with remote_process(KVCACHED_CPU="0", **driver.env, **cache_env) as call:

@@ -1,8 +1,10 @@
-"""Two presets behind `vllm serve`, with no flags but the address, under one KV budget."""
+"""Presets behind `vllm serve`, with no flags but the address, under one KV budget."""
 
+import functools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -53,24 +55,30 @@ def env(cache_env, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(in_keras, env, tmp_path_factory):
+def server(in_keras, env, tmp_path_factory):
+    """Gives the client of a preset's server, which starts on first use."""
     folder = tmp_path_factory.mktemp("serve")
     with ExitStack() as stack:
-        started = {}
-        for name in ("gpt2", "gemma2"):
+
+        @functools.cache
+        def server(name):
             preset = in_keras(presets.save, name, folder)
-            server = serve(preset, folder / f"{name}.sock", env | {"KVCACHED_IPC_NAME": name})
-            started[name] = stack.enter_context(server)
-        for server in started.values():
-            wait_until_healthy(*server)
-        yield {name: client for name, (_, client) in started.items()}
+            variables = env | {"KVCACHED_IPC_NAME": name}
+            process, client = stack.enter_context(serve(preset, folder / f"{name}.sock", variables))
+            wait_until_healthy(process, client)
+            return client
+
+        yield server
 
 
 def post(client, path, **body):
     return client.post(path, json={"temperature": 0, **body}).raise_for_status()
 
 
-def test_two_keras_models_hand_one_budget_back_and_forth(servers, env):
+@pytest.mark.extended
+def test_two_keras_models_hand_one_budget_back_and_forth(server, env):
+    servers = {name: server(name) for name in ("gpt2", "gemma2")}
+
     def used():
         listed = subprocess.check_output([BIN / "kvctl", "list", "--json"], env=env)
         return {tenant["ipc"]: tenant["used_bytes"] for tenant in json.loads(listed)}
@@ -93,15 +101,15 @@ def test_two_keras_models_hand_one_budget_back_and_forth(servers, env):
         assert probe(name) == answers[name]
 
 
-def test_the_model_is_listed_under_its_presets_name(servers):
-    [model] = servers["gpt2"].get("/v1/models").json()["data"]
-    assert model["id"].startswith("keras_hub:") and model["id"].endswith("/gpt2")
+def test_the_model_is_listed_under_its_presets_name(server):
+    [model] = server("gemma2").get("/v1/models").json()["data"]
+    assert model["id"].startswith("keras_hub:") and model["id"].endswith("/gemma2")
 
 
-def test_a_streamed_structured_chat_answer_is_whole(servers):
+def test_a_streamed_structured_chat_answer_is_whole(server):
     schema = {"type": "object", "properties": {"sky": {"enum": ["azul é", "青 🙂"]}}}
     reply = post(
-        servers["gemma2"],
+        server("gemma2"),
         "/v1/chat/completions",
         messages=[{"role": "user", "content": "Hello there"}],
         structured_outputs={"json": schema | {"required": ["sky"], "additionalProperties": False}},
@@ -116,8 +124,8 @@ def test_a_streamed_structured_chat_answer_is_whole(servers):
     assert answer["sky"] in schema["properties"]["sky"]["enum"]
 
 
-def test_chat_stops_at_the_end_of_a_turn(servers):
-    client = servers["gemma2"]
+def test_chat_stops_at_the_end_of_a_turn(server):
+    client = server("gemma2")
     [end] = post(client, "/tokenize", prompt="<end_of_turn>").json()["tokens"][1:]
     messages = [{"role": "user", "content": "Hello there"}]
     reply = post(
@@ -126,3 +134,13 @@ def test_chat_stops_at_the_end_of_a_turn(servers):
     [choice] = reply.json()["choices"]
     assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", end)
     assert not choice["message"]["content"]
+
+
+@pytest.mark.extended
+def test_in_the_example_three_presets_take_the_budget_in_turn(cache_env, ledger):
+    command = [sys.executable, Path(__file__).parents[2] / "examples/keras_trio.py"]
+    env = os.environ | cache_env | {"KVCACHED_CPU": "1"}
+    lines = re.findall(r"KV MiB of 64: (.*)", subprocess.check_output(command, env=env, text=True))
+    turns = [[int(each.split()[1]) for each in line.split(", ")] for line in lines]
+    assert [used.index(max(used)) for used in turns] == [0, 1, 2]
+    assert max(map(sum, turns)) <= 64

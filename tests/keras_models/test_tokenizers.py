@@ -20,6 +20,13 @@ DIALOGUE = [
 ]
 
 
+@pytest.fixture(scope="module")
+def saved(in_keras, tmp_path_factory):
+    """Gives a preset by name, and the folder of its converted tokenizer."""
+    folder = tmp_path_factory.mktemp("tokenizers")
+    return lambda name: in_keras(presets.convert_tokenizer, name, folder)
+
+
 def tokenizer(folder):
     from vllm.tokenizers import get_tokenizer
 
@@ -61,16 +68,17 @@ def render(folder):
 @pytest.mark.parametrize(
     "name", ["gpt2", "opt", "llama3", "qwen2", "llama", "gemma3", "mistral_v3", "unigram"]
 )
-def test_ids_equal_keras_hubs(in_vllm, in_keras, tiny, name):
-    folder = in_keras(presets.convert, tiny(name))
-    assert in_vllm(encode, folder, TEXTS) == in_keras(presets.tokenize, tiny(name), TEXTS)
+def test_ids_equal_keras_hubs(in_vllm, in_keras, saved, name):
+    preset, folder = saved(name)
+    assert in_vllm(encode, folder, TEXTS) == in_keras(presets.tokenize, preset, TEXTS)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama", "gemma3"])
-def test_streamed_text_keeps_spaces_and_whole_characters(in_vllm, in_keras, tiny, name):
+def test_streamed_text_keeps_spaces_and_whole_characters(in_vllm, in_keras, saved, name):
+    preset, folder = saved(name)
     text = " quick  fox é日本🙂\n\nis red<think>"
-    prompt, whole = in_keras(presets.tokenize, tiny(name), ["the", "the" + text])
-    pieces = in_vllm(stream, in_keras(presets.convert, tiny(name)), whole[len(prompt) :])
+    prompt, whole = in_keras(presets.tokenize, preset, ["the", "the" + text])
+    pieces = in_vllm(stream, folder, whole[len(prompt) :])
     assert "".join(pieces) == text
 
 
@@ -113,8 +121,8 @@ def test_streamed_text_keeps_spaces_and_whole_characters(in_vllm, in_keras, tiny
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
-def test_each_family_has_its_chat_format(in_vllm, in_keras, tiny, name, text, first_markers):
-    rendered, markers = in_vllm(render, in_keras(presets.convert, tiny(name)))
+def test_each_family_has_its_chat_format(in_vllm, saved, name, text, first_markers):
+    rendered, markers = in_vllm(render, saved(name)[1])
     assert (rendered, markers[:3]) == (text, first_markers)
 
 
@@ -142,7 +150,10 @@ def token_id(token):
 
 @pytest.mark.parametrize(
     ("name", "ends"),
-    [("llama3", ["<|end_of_text|>", "<|eot_id|>"]), ("gemma", ["<eos>", "<end_of_turn>"])],
+    [
+        ("llama3", ["<|end_of_text|>", "<|eot_id|>"]),
+        pytest.param("gemma", ["<eos>", "<end_of_turn>"], marks=pytest.mark.extended),
+    ],
 )
 def test_generation_stops_on_end_tokens_and_follows_a_grammar(in_vllm, tiny, name, ends):
     start(in_vllm, tiny(name))

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-pytestmark = pytest.mark.engine
+# test_real_models.py takes the demo's turns on a server that is running anyway.
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 
 def test_the_demo_moves_the_budget_between_two_models_and_leaves_nothing_running(tmp_path):

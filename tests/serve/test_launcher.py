@@ -107,6 +107,8 @@ def test_requests_wait_for_a_start_that_is_reported_and_bounded(tmp_path):
         assert server.http.get("/health").status_code == 503
         assert "`start_timeout`" in server.complete("slow").json()["error"]["message"]
         assert "slow: importing vLLM" in server.output
+        server.write(models, start_timeout=60)
+        assert server.kvctl("reload").exit_code == 0
         wait_until(lambda: server.states()["slow"] == "starting")
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(server.complete, "slow")

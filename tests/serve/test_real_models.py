@@ -12,6 +12,7 @@ import tritonclient.grpc as grpc_api
 import tritonclient.http as http_api
 from prometheus_client.parser import text_string_to_metric_families
 
+from examples import demo
 from tests.serve.harness import serving
 from tests.serve.triton import events, inputs, open_stream, streamed, texts
 from tests.support.waiting import wait_until
@@ -25,6 +26,8 @@ MODELS = {
     "chat": {"model": SMOL, "args": ARGS},
     "story": {"model": "keras_hub:hf://openai-community/gpt2", "args": ARGS},
 }
+BUDGET = 128 << 20
+"""Twice the demo's, as float32 takes twice the bytes."""
 GREEDY = {"temperature": 0, "max_tokens": 12}
 PROMPT = "café 日本語 🙂 café 日本語 🙂 café 日本語 🙂 café"
 
@@ -33,7 +36,7 @@ PROMPT = "café 日本語 🙂 café 日本語 🙂 café 日本語 🙂 café"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     env = {"KVCACHED_CPU": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    with serving(folder, MODELS, real=True, env=env, grpc=0, budget="256MiB") as server:
+    with serving(folder, MODELS, real=True, env=env, grpc=0, budget=BUDGET) as server:
         assert server.states() == {"chat": "ready", "story": "ready"}, server.output
         yield server
 
@@ -91,7 +94,9 @@ def test_sleep_gives_up_the_cache_and_a_request_wakes_the_model(server, client):
     assert server.kvctl("sleep", "story").exit_code == 0
     wait_until(lambda: server.tenants()["story"].used_bytes < awake)
     wait_until(lambda: server.tenants()["story"].cached_bytes == 0)
+    wait_until(lambda: server.tenants()["story"].state == "sleeping")
     assert client.completions.create(**asked).choices[0].text == before
+    assert server.tenants()["story"].state != "sleeping"
     assert server.states()["story"] == "ready"
 
 
@@ -110,6 +115,18 @@ def test_tritons_clients_get_the_same_text_as_the_openai_route(server, client, m
     assert "".join(event["text_output"] for event in events(reply)) == expected
 
 
+def test_the_demos_turns_move_the_budget_between_the_models(server, monkeypatch, capsys):
+    monkeypatch.setenv("KVCACHED_DIR", server.env["KVCACHED_DIR"])
+    for name, value in {"BUDGET": BUDGET, "DOCUMENTS": 1, "TOKENS": 380}.items():
+        monkeypatch.setattr(demo, name, value)
+    meter = demo.Meter()
+    for name in MODELS:
+        demo.take_turn(server.address, name, meter)
+    demo.summarize(meter)
+    assert "Paris" in capsys.readouterr().out
+    assert min(meter.peaks.values()) >= 0.85 * BUDGET and meter.peak_of_sum <= BUDGET
+
+
 def test_cancelling_a_stream_stops_the_generation(server):
     before = metric(server, "vllm:generation_tokens_total", "chat")
     endless = inputs(grpc_api, "Count:", {"max_tokens": 500, "ignore_eos": True}, stream=True)
@@ -122,6 +139,7 @@ def test_cancelling_a_stream_stops_the_generation(server):
     assert before < metric(server, "vllm:generation_tokens_total", "chat") < before + 500
 
 
+@pytest.mark.extended
 def test_vllm_bench_serve_works_against_both_models(server, tmp_path):
     def start(model, tokenizer):
         command = [Path(sys.executable).with_name("vllm"), "bench", "serve"]
