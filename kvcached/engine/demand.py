@@ -62,6 +62,10 @@ class Demand:
         name, at_least = self._underrated
         return max(blocks, at_least) if request.request_id == name else blocks
 
+    def fresh_blocks_for(self, request: Any) -> int:
+        """As of the last outlook, which leaves out a request that cannot run soon."""
+        return self._fresh.get(request.request_id, 0)
+
     def needs_more_than(self, request: Any, blocks: int) -> None:
         """Take note that vLLM has turned `request` down with `blocks` to spare."""
         self._underrated = request.request_id, blocks + 1

@@ -19,10 +19,13 @@ PUBLISH_EVERY = 0.25
 """Seconds between a busy engine's updates of the ledger, when nothing calls for one sooner."""
 PUBLISH_ALONE = 2.0
 """The same with no neighbour to read them. A newcomer calls for one at once."""
-LEAD = 2048
-"""Tokens of blank blocks that a busy engine keeps for arrivals, since growth takes a few steps."""
+LEAD_STEPS, CAPACITY_PER_LEAD = 2, 16
+"""A busy engine keeps room for this many full steps of arrivals, since memory takes a few steps to
+come, but no more than this fraction of what it may use."""
 GRACE = 0.1
 """Seconds that running requests get to finish, before they are preempted for a neighbour."""
+COLD_WAIT = 0.02
+"""Seconds for which an engine with nothing running waits for growth, deaf to its clients."""
 PATIENCE = 0.5
 """Seconds to wait for memory that a neighbour owes, before making do with our own."""
 MAPPING_PATIENCE = 30.0
@@ -45,7 +48,7 @@ class Governor:
         capacity = self.pool.usable
         self.link = Link(core, capacity, lambda: self.tend(wait=True))
         self._chunks = Chunks(self.link.smallest_chunk, capacity)
-        self._lead = self.demand.cache_blocks_for(min(LEAD, scheduler.max_num_scheduled_tokens))
+        self._lead = self.demand.cache_blocks_for(LEAD_STEPS * scheduler.max_num_scheduled_tokens)
         self._active_at = time.monotonic()
         self._owing_since: float | None = None
         self._short_since: float | None = None
@@ -76,6 +79,7 @@ class Governor:
             self._send(self._usage())
         while (report := link.receive(wait=wait)) is not None:
             self.report = report
+            self._chunks.room_alone = report.usable if report.alone else 0
             order = self._decide()
             usage = self._usage()
             if order is None and usage == self._sent:
@@ -85,6 +89,18 @@ class Governor:
         # vLLM publishes only after a step, and an idle engine takes none.
         if events := self._scheduler.kv_cache_manager.take_events():
             self._scheduler.kv_event_publisher.publish(KVEventBatch(time.time(), events))
+
+    def grow_for(self, request: Any) -> None:
+        """With nothing to run meanwhile, waiting here is quicker than going through empty steps."""
+        size, deadline = self.pool.num_gpu_blocks, time.monotonic() + COLD_WAIT
+        self.tend(wait=True)
+        while (
+            self.pool.spare_cache
+            and self.pool.num_gpu_blocks == size
+            and self.demand.fresh_blocks_for(request) > self.pool.blank
+            and self.link.await_ring(deadline - time.monotonic())
+        ):
+            self.tend(wait=True)
 
     def tell(self) -> None:
         """Pass on what we want at once, and act later. Safe while a step is on its way."""
@@ -116,7 +132,7 @@ class Governor:
         busy = self._scheduler.has_unfinished_requests()
         if busy or (self._sent and self._sent.state != "idle"):
             self._active_at = now
-        need = fresh = revived = 0
+        need = fresh = revived = lead = 0
         since, wanted, self.alarm = 0.0, live + queue.cached, math.inf
         if busy:
             fresh, revived, need, since = self.demand.outlook(live, size, self.report.reach)
@@ -124,7 +140,8 @@ class Governor:
                 # Whatever the estimate says, what there is did not do.
                 fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
             step = chunks.step(wanted + fresh)
-            self.alarm = fresh + max(step // 2, self._lead)
+            lead = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
+            self.alarm = fresh + max(step // 2, lead)
             if pool.blank >= self.alarm:
                 wanted += min(pool.blank, self.alarm + step)
             else:
@@ -144,7 +161,8 @@ class Governor:
             demand=demand,
             wanted=max(wanted, demand),
             since=since,
-            cache=queue.ages(),
+            # Blank or cached, that room is worth more than any neighbour's cache.
+            cache=((math.ceil(time.time()), lead),) * bool(lead) + queue.ages(),
             applied=self._applied,
             short=self.short,
             starved_seconds=self._starved_seconds,
@@ -228,7 +246,8 @@ class Governor:
         patience = MAPPING_PATIENCE if mapping else PATIENCE
         self.overdue = self._short_since is not None and now > self._short_since + patience
         hopeful = size < report.bound and not self.overdue
-        pool.spare_cache = hopeful and (coming or not report.wish_denied)
+        # Where caches compete, ours is about as cold as what would pay, and is at hand.
+        pool.spare_cache = hopeful and (not report.wish_denied or report.target >= report.reach)
         self.spare_requests = hopeful and (coming or not report.demand_denied)
         pool.usable = report.usable
         self.admitting = self._owing_since is None

@@ -44,6 +44,8 @@ class ElasticScheduler(_Base):
         self._kvcached_left_out = False
         self._kvcached_starved_steps = 0
         self._kvcached_last_tried: Any = None
+        self._kvcached_first: Any = None
+        """A request that has found the engine idle, and may not find the blocks."""
         self._kvcached_too_large: dict[str, float] = {}
         logger.info(
             "kvcached is on: the KV cache of %s starts at %s and may grow to %s.",
@@ -62,7 +64,10 @@ class ElasticScheduler(_Base):
             governor.link.doze()
         if self._kvcached_most_cached is not None:
             pool.trim_cache(self._kvcached_most_cached)
-        if governor.link.due:
+        if self._kvcached_first is not None:
+            first, self._kvcached_first = self._kvcached_first, None
+            governor.grow_for(first)
+        elif governor.link.due:
             governor.tend(wait=stuck)
 
         self._kvcached_left_out, self._kvcached_last_tried = False, None
@@ -88,8 +93,11 @@ class ElasticScheduler(_Base):
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
+        governor = self.kvcached
         if self._kvcached_starved_steps:
-            self.kvcached.link.due = True
+            governor.link.due = True
+        elif len(self.requests) == 1 and governor.demand.blocks_for(request) > governor.pool.blank:
+            self._kvcached_first = request
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         was_reset = super().reset_prefix_cache(*args, **kwargs)

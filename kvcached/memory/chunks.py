@@ -8,18 +8,24 @@ CAPACITY_PER_CHUNK = 80
 """Nor more than this fraction of the capacity, since a chunk can only be given up whole."""
 LEAP = 4
 """But one growth may always be made in this many chunks, of up to this many smallest ones."""
+ALONE_FOOTPRINT_PER_CHUNK = 4
+ALONE_ROOM_PER_CHUNK = 32, 8
+"""With no neighbour to want a little back, a chunk is between these fractions of the room."""
 
 
 class Chunks:
     """A stack of chunks that covers the block ids below `end`.
 
-    A driver call costs about the same whatever its size, so chunks grow with the footprint.
+    A driver call costs about the same whatever its size, so chunks grow with the footprint. It also
+    holds up the engine's kernels for about as long as it takes, so they grow faster when alone.
     """
 
     def __init__(self, smallest: int, capacity: int) -> None:
         self.smallest = smallest
         self._largest = max(smallest, capacity // CAPACITY_PER_CHUNK)
         self._ends = [smallest]
+        self.room_alone = 0
+        """Blocks that the tenant may use, while it has the device to itself. Otherwise 0."""
 
     @property
     def end(self) -> int:
@@ -28,6 +34,8 @@ class Chunks:
     def step(self, footprint: int) -> int:
         """Blocks in one chunk, for a tenant that uses or asks for `footprint` blocks."""
         blocks = min(footprint // FOOTPRINT_PER_CHUNK, self._largest)
+        _, most = ALONE_ROOM_PER_CHUNK
+        blocks = max(blocks, min(footprint // ALONE_FOOTPRINT_PER_CHUNK, self.room_alone // most))
         return max(1, blocks // self.smallest) * self.smallest
 
     def whole(self, blocks: int) -> int:
@@ -41,7 +49,8 @@ class Chunks:
         """
         # A request is waiting for a leap from a small size, and smallest chunks would be slow.
         leap = min((end - self.end) // LEAP // self.smallest, LEAP) * self.smallest
-        step, first = max(self.step(end), leap), len(self._ends)
+        least = self.room_alone // ALONE_ROOM_PER_CHUNK[0] // self.smallest * self.smallest
+        step, first = max(self.step(end), leap, least), len(self._ends)
         while (left := end - self.end) > 0:
             half = max(1, left // 2 // self.smallest) * self.smallest
             size = min(step, half) if contended else step
