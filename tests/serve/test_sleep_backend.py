@@ -110,6 +110,8 @@ def tokens_around_sleeps(folder):
     import vllm
 
     options = {"enable_sleep_mode": True, "sleep_mode_backend": "kvcached"}
+    options |= {"max_num_seqs": 8, "gpu_memory_utilization": 0.3}
+    options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     llm = vllm.LLM(str(folder), skip_tokenizer_init=True, max_model_len=128, **options)
     greedy = vllm.SamplingParams(temperature=0, max_tokens=16, detokenize=False, logprobs=0)
 
