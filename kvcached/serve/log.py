@@ -24,6 +24,7 @@ _ERROR = re.compile(
     r"(?:\d+ validation errors? for .*\n)?.*"
 )
 _SECOND_HAND = re.compile("root cause|See stack trace|initialization failed")
+_CORE_DIED = re.compile("engine core exited unexpectedly")
 
 
 def printable(text: str, longest: int = 600) -> str:
@@ -59,10 +60,11 @@ class Log:
         if status < 0:
             return f"was killed by signal {-status} ({signal.strsignal(-status)})"
         tail = self._tail()
-        errors = _ERROR.findall(tail)
+        # vLLM logs errors that it has survived as warnings, with their tracebacks.
+        errors = _ERROR.findall(re.sub(r"(?m)^.*\bWARNING \d.*\n", "", tail))
         # An engine's error is followed by the front end's, which only points back at it.
         first_hand = [error for error in errors if not _SECOND_HAND.search(error)]
-        said = first_hand or errors or tail.strip().splitlines()
+        said = first_hand or _CORE_DIED.findall(tail) or errors or tail.strip().splitlines()
         return f"exited with status {status}" + (f": {printable(said[-1])}" if said else "")
 
     def _tail(self) -> str:

@@ -87,6 +87,16 @@ def test_a_killed_engine_or_launcher_leaves_no_shared_memory(tmp_path):
         wait_until(lambda: not segment.exists())
 
 
+def test_an_error_that_the_engine_survived_is_not_given_as_the_cause(tmp_path):
+    log = Log(tmp_path / "a.log")
+    log.path.write_text(
+        "(APIServer) WARNING 01-02 [base.py] ValueError: Tokenizer not available\n"
+        "(APIServer) WARNING 01-02 [core_client.py] MPClient: engine core exited unexpectedly;\n"
+        "(APIServer) ERROR 01-02 [async_llm.py] EngineDeadError: See stack trace (above)\n"
+    )
+    assert log.cause_of_exit(0) == "exited with status 0: engine core exited unexpectedly"
+
+
 def test_a_full_log_moves_aside_while_its_engine_writes_on(tmp_path):
     log = Log(tmp_path / "a.log")
     log.begin()
