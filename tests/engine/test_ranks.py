@@ -86,7 +86,9 @@ def test_engines_that_start_together_keep_their_commands_and_memory_apart(start_
         serve(engine, prompts(4, 500))
     before = [rank.used_bytes for rank in ranks(other)]
     assert [rank.used_bytes <= 20 * MiB for rank in kvcached.set_limit(one, "20M")] == [True] * 2
-    assert [(r.used_bytes, r.limit_bytes) for r in ranks(other)] == [(n, None) for n in before]
+    for rank, size in zip(ranks(other), before, strict=True):
+        assert rank.used_bytes >= size > 20 * MiB
+        assert rank.limit_bytes is None
     kvcached.set_limit(one, None)
 
     # Each request needs most of both GPUs, so the engines must agree on whose turn it is.

@@ -56,6 +56,7 @@ class SimulatedWorker(WorkerBase):
     setup = None
     driver = None
     steps = 0
+    _charged = 0
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -82,6 +83,12 @@ class SimulatedWorker(WorkerBase):
         model.register_buffer("weights", torch.empty(size, dtype=torch.uint8, device="meta"))
         if self.driver and size:
             assert self.driver.charge(size, self._gpu), "the weights do not fit"
+            self._charged = size
+
+    def shutdown(self):
+        if self._charged:
+            self.driver.charge(-self._charged, self._gpu)
+            self._charged = 0
 
     def get_supported_tasks(self):
         return ("generate",)
