@@ -140,7 +140,9 @@ class Governor:
                 # Whatever the estimate says, what there is did not do.
                 fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
             step = chunks.step(wanted + fresh)
-            lead = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
+            # Until a request runs, asking for more would only make a neighbour slower to give.
+            if self._scheduler.running or self.report.alone:
+                lead = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
             self.alarm = fresh + max(step // 2, lead)
             if pool.blank >= self.alarm:
                 wanted += min(pool.blank, self.alarm + step)

@@ -4,7 +4,6 @@ The functions that are not tests run in child processes.
 """
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -117,10 +116,9 @@ def generate_in_turn(batch):
 
 
 def start_both(stock, call, model, options):
-    with ThreadPoolExecutor() as threads:
-        started = threads.submit(stock, engine.start, model, **options, **STOCK)
-        call(engine.start, model, **options)
-        started.result()
+    """In turn, so that the second takes the kernels that the first has tuned."""
+    stock(engine.start, model, **options, **STOCK)
+    call(engine.start, model, **options)
 
 
 @pytest.mark.parametrize("case", CASES)
