@@ -71,10 +71,7 @@ def export() -> None:
     collector = EngineCollector()
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
         # With several front ends, each scrape makes a registry of its own with only this in it.
-        every_process = seams.Seam(
-            "prometheus_client.multiprocess", "MultiProcessCollector.collect"
-        )
-        every_process.wrap(lambda collect, self: chain(collect(self), collector.collect()))
+        seams.ALL_METRICS.wrap(lambda collect, self: chain(collect(self), collector.collect()))
         return
 
     def with_ours(original: Callable[[], CollectorRegistry]) -> Any:

@@ -95,7 +95,8 @@ RAY_ENGINE_PLACES = Seam(
 RAY_ENGINE_VARIABLES = Seam("vllm.v1.engine.utils", "get_env_vars_to_copy")
 """To switch kvcached on in Ray's actors, and to check that their nodes have it."""
 METRICS_REGISTRY = Seam("vllm.entrypoints.serve.instrumentator.metrics", "get_prometheus_registry")
-"""To add our metrics to /metrics."""
+ALL_METRICS = Seam("prometheus_client.multiprocess", "MultiProcessCollector.collect")
+"""To add our metrics to /metrics, with one front end or several."""
 
 # Wrapped for one step of start-up or sleep.
 BLOCK_POOL = Seam("vllm.v1.core.kv_cache_coordinator", "BlockPool")
