@@ -3,8 +3,9 @@ import functools
 import pytest
 
 from tests.keras_models import presets
-from tests.support.inline_engine import INLINE_CPU, preload
+from tests.support.inline_engine import INLINE_CPU, stop
 from tests.support.remote import remote_process
+from tests.support.shared_process import shared_process
 
 
 @pytest.fixture(scope="package")
@@ -21,11 +22,11 @@ def in_keras(cache_env):
 
 
 @pytest.fixture(scope="package")
-def in_vllm(cache_env):
+def in_vllm(pytestconfig, cache_env):
     """Calls a function in a process that has vLLM, and in which Keras could be imported."""
-    with remote_process(KERAS_BACKEND="torch", **INLINE_CPU, **cache_env) as call:
-        call(preload, "kvcached.keras_models.model", "TracedKerasForCausalLM")
-        yield call
+    call = shared_process(pytestconfig, KERAS_BACKEND="torch", **INLINE_CPU, **cache_env)
+    yield call
+    call(stop)
 
 
 @pytest.fixture(scope="package")
