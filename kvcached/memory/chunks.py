@@ -34,8 +34,8 @@ class Chunks:
     def step(self, footprint: int) -> int:
         """Blocks in one chunk, for a tenant that uses or asks for `footprint` blocks."""
         blocks = min(footprint // FOOTPRINT_PER_CHUNK, self._largest)
-        _, most = ALONE_ROOM_PER_CHUNK
-        blocks = max(blocks, min(footprint // ALONE_FOOTPRINT_PER_CHUNK, self.room_alone // most))
+        least, most = (self.room_alone // share for share in ALONE_ROOM_PER_CHUNK)
+        blocks = max(blocks, least, min(footprint // ALONE_FOOTPRINT_PER_CHUNK, most))
         return max(1, blocks // self.smallest) * self.smallest
 
     def whole(self, blocks: int) -> int:
@@ -49,8 +49,7 @@ class Chunks:
         """
         # A request is waiting for a leap from a small size, and smallest chunks would be slow.
         leap = min((end - self.end) // LEAP // self.smallest, LEAP) * self.smallest
-        least = self.room_alone // ALONE_ROOM_PER_CHUNK[0] // self.smallest * self.smallest
-        step, first = max(self.step(end), leap, least), len(self._ends)
+        step, first = max(self.step(end), leap), len(self._ends)
         while (left := end - self.end) > 0:
             half = max(1, left // 2 // self.smallest) * self.smallest
             size = min(step, half) if contended else step
