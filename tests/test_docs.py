@@ -102,7 +102,7 @@ def test_commands_options_targets_and_paths_exist(page):
         elif line.startswith("make "):
             assert {word for word in shlex.split(line)[1:] if "=" not in word} <= set(targets), line
         for path in re.findall(r"(?<![\w/])(?:benchmarks|examples|kvcached|tests)/[\w./-]*", line):
-            assert (ROOT / path).exists(), line
+            assert (ROOT / path).exists() or path.startswith("tests/v1/"), line  # That is vLLM's.
 
 
 def anchors(page):
