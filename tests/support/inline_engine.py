@@ -1,21 +1,12 @@
 """One `vllm.LLM` at a time inside a `remote_process`. Nothing here runs in pytest's own process."""
 
 import gc
-import importlib
 from typing import Any
 
 # Without a separate engine process, only the first engine pays for imports.
 INLINE_CPU = {"KVCACHED_CPU": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 _running: list[Any] = []
-
-
-def preload(module: str, architecture: str) -> None:
-    """Spare vLLM the subprocess in which it inspects a model class that it has not imported."""
-    from vllm import ModelRegistry
-
-    model_class = getattr(importlib.import_module(module), architecture)
-    ModelRegistry.register_model(architecture, model_class)
 
 
 def start(model: object, **options: Any) -> None:
