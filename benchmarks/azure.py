@@ -62,7 +62,7 @@ def run(options):
         trace = traffic.read_azure(path)
         rates = [rate_for(trace, load) for load in options.sweep(LOADS)]
         scenarios = [scenario(trace, r, seed, options.scale) for r in rates for seed in seeds]
-        results, tails = contest(scenarios, arms, options, at_once=15), []
+        results, tails = contest(scenarios, arms, options, at_once=10), []
         for rate in rates:
             tails.append(by_column([next(results) for _ in seeds], p99))
             yield Figure(f"p99 TTFT, ms, {path.stem}", f"{rate:.1f}/s", tails[-1])

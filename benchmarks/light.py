@@ -34,7 +34,7 @@ def run(options):
     lengths, seeds = [int(length) for length in options.sweep(LENGTHS)], options.seeds(3)
     scenarios = [scenario(length, seed, options.scale) for length in lengths for seed in seeds]
     # No prompt comes twice, so a cache is of no use and the peer is best off without one.
-    results = contest(scenarios, [OURS, PEERS[0], STATIC, UNLIMITED], options, at_once=12)
+    results = contest(scenarios, [OURS, PEERS[0], STATIC, UNLIMITED], options, at_once=8)
     for length in lengths:
         repeats, point = [next(results) for _ in seeds], f"{length} tokens"
         tail = Figure("p99 TTFT, ms", point, by_column(repeats, p99))

@@ -88,7 +88,7 @@ def run(options):
         for rate in options.sweep(RATES)
     }
     arms = [OURS, *BASELINES, UNLIMITED]
-    results = contest(list(chain(*points.values())), arms, options, at_once=18)
+    results = contest(list(chain(*points.values())), arms, options, at_once=12)
     for point, scenarios in points.items():
         repeats = [next(results) for _ in seeds]
         for name, measure in {"Mean": lambda outcomes: waits(outcomes).mean(), "p99": p99}.items():
