@@ -22,6 +22,11 @@ PUBLISH_ALONE = 2.0
 LEAD_STEPS, CAPACITY_PER_LEAD = 2, 16
 """A busy engine keeps room for this many full steps of arrivals, since memory takes a few steps to
 come, but no more than this fraction of what it may use."""
+LINGER = 10.0
+"""Seconds after its last request for which a light engine still counts that room as in use.
+Otherwise it would wait for a busy neighbour's steps at every request."""
+LIGHT = 3
+"""An engine is light if it has needed at most this many times that room since it was last idle."""
 GRACE = 0.1
 """Seconds that running requests get to finish, before they are preempted for a neighbour."""
 COLD_WAIT = 0.02
@@ -50,6 +55,8 @@ class Governor:
         self._chunks = Chunks(self.link.smallest_chunk, capacity)
         self._lead = self.demand.cache_blocks_for(LEAD_STEPS * scheduler.max_num_scheduled_tokens)
         self._active_at = time.monotonic()
+        self._peak_demand = 0
+        self._lingering = False
         self._owing_since: float | None = None
         self._short_since: float | None = None
         self._starved_since: float | None = None
@@ -133,6 +140,7 @@ class Governor:
         if busy or (self._sent and self._sent.state != "idle"):
             self._active_at = now
         need = fresh = revived = lead = 0
+        room = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
         since, wanted, self.alarm = 0.0, live + queue.cached, math.inf
         if busy:
             fresh, revived, need, since = self.demand.outlook(live, size, self.report.reach)
@@ -142,7 +150,7 @@ class Governor:
             step = chunks.step(wanted + fresh)
             # Until a request runs, asking for more would only make a neighbour slower to give.
             if self._scheduler.running or self.report.alone:
-                lead = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
+                lead = room
             self.alarm = fresh + max(step // 2, lead)
             if pool.blank >= self.alarm:
                 wanted += min(pool.blank, self.alarm + step)
@@ -153,6 +161,12 @@ class Governor:
         # cache fills costs cache, however much of them is blank.
         wanted = max(wanted, chunks.at_least(live + queue.cached))
         demand = max(live + fresh + revived, need, chunks.at_least(live))
+        if busy:
+            was_idle = self._sent is None or self._sent.state == "idle"
+            self._peak_demand = max(demand, 0 if was_idle else self._peak_demand)
+        self._lingering = now < self._active_at + LINGER and self._peak_demand <= LIGHT * room
+        if self._lingering:
+            demand = max(demand, chunks.at_most(min(room, size)))
         if self._starved_since is not None:
             self.set_starved(busy)
         return Usage(
@@ -260,6 +274,9 @@ class Governor:
             calm = report.alone and not (self.short or report.wish_denied)
             self.link.deadline = now + (PUBLISH_ALONE if calm else PUBLISH_EVERY)
         elif self._has_something_to_release():
-            self.link.deadline = self._active_at + self._settings.idle_release
+            release = self._settings.idle_release
+            self.link.deadline = self._active_at + min(
+                release, LINGER if self._lingering else release
+            )
         else:
             self.link.deadline = math.inf

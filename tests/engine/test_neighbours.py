@@ -41,6 +41,12 @@ def exit_at_once(core):
     os._exit(0)
 
 
+def linger_briefly():
+    from kvcached.engine import governor
+
+    governor.LINGER = 3.0
+
+
 def steps_scheduled(core):
     return core.scheduler.current_step
 
@@ -60,6 +66,15 @@ def test_each_engine_in_turn_gets_nearly_the_whole_budget(pair, ledger):
             serve(engine, prompts(40, 600, seed=time.monotonic_ns()), max_tokens=16)
         assert peaks[name] >= 0.95 * BUDGET
         assert peaks.total <= BUDGET
+
+
+def test_a_light_engine_keeps_room_for_its_next_request_for_a_while(pair):
+    light, heavy = pair({"prepare": linger_briefly}, step_time=SLOW)
+    with traffic(heavy, 96, range(200, 400)):
+        wait_until(lambda: tenant("b").used_bytes > 0.95 * BUDGET)
+        serve(light, prompts(1, 600))
+        holds_for(lambda: tenant("a").used_bytes >= 600 * Shape().token_bytes, 1)
+        wait_until(lambda: tenant("a").used_bytes == SMALLEST)
 
 
 def test_a_quiet_engine_with_scattered_cache_gives_up_everything(pair):
