@@ -11,6 +11,8 @@ LEAP = 4
 ALONE_FOOTPRINT_PER_CHUNK = 4
 ALONE_ROOM_PER_CHUNK = 32, 8
 """With no neighbour to want a little back, a chunk is between these fractions of the room."""
+ALONE_LEAP = 40
+"""But a small tenant's is no more than this many smallest ones, or a limit would take it all."""
 
 
 class Chunks:
@@ -35,6 +37,7 @@ class Chunks:
         """Blocks in one chunk, for a tenant that uses or asks for `footprint` blocks."""
         blocks = min(footprint // FOOTPRINT_PER_CHUNK, self._largest)
         least, most = (self.room_alone // share for share in ALONE_ROOM_PER_CHUNK)
+        least = min(least, ALONE_LEAP * self.smallest)
         blocks = max(blocks, least, min(footprint // ALONE_FOOTPRINT_PER_CHUNK, most))
         return max(1, blocks // self.smallest) * self.smallest
 
