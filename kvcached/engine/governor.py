@@ -263,7 +263,8 @@ class Governor:
         self.overdue = self._short_since is not None and now > self._short_since + patience
         hopeful = size < report.bound and not self.overdue
         # Where caches compete, ours is about as cold as what would pay, and is at hand.
-        pool.spare_cache = hopeful and (not report.wish_denied or report.target >= report.reach)
+        filling_up = coming and report.target >= report.reach
+        pool.spare_cache = hopeful and (not report.wish_denied or filling_up)
         self.spare_requests = hopeful and (coming or not report.demand_denied)
         pool.usable = report.usable
         self.admitting = self._owing_since is None

@@ -76,6 +76,20 @@ def test_steady_load_makes_no_driver_calls_however_slow_they_are(start, driver):
         assert memory_calls(driver) == before
 
 
+def wait_for_memory_for_ever():
+    from kvcached.engine import governor
+
+    governor.PATIENCE = 3600
+
+
+def test_a_cache_that_fills_the_device_is_evicted_without_waiting(start, driver):
+    engine = start("a", driver=driver, shape=WIDE, prepare=wait_for_memory_for_ever)
+    driver.set_outsider(driver.capacity // 3)
+    for prompt in prompts(16, 2000):
+        serve(engine, [prompt], max_tokens=1)
+    assert 0 < tenant("a").cached_bytes < 16 * 2000 * WIDE.token_bytes / 2
+
+
 def test_trimming_an_engine_with_nothing_to_give_returns(start):
     start("a")
     before = tenant("a").used_bytes
