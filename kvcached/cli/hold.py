@@ -50,6 +50,16 @@ def _device(name: str | None) -> Device:
 
 
 def _run(command: list[str]) -> int:
+    job: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def hand_on(number: int, _: object) -> None:
+        (job.send_signal if job else early.append)(number)
+
+    # Before the job starts, or a signal could leave it running without its room.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # The job inherits what `nohup` ignores.
+            signal.signal(number, hand_on)
     try:
         job = subprocess.Popen(command)
     except OSError as error:
@@ -57,7 +67,7 @@ def _run(command: list[str]) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
     # The terminal sends Ctrl-C to the job itself. The room must last until the job has ended.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: job.send_signal(number))
+    for missed in early:
+        job.send_signal(missed)
     status = job.wait()
     return status if status >= 0 else 128 - status
