@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.__main__ import BENCHMARKS, GPU, load, parse
+from benchmarks.__main__ import BENCHMARKS, load, parse
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,7 +63,8 @@ POINTS |= {"scheduler_cost": 8, "scaling": 2, "cli": 2, "gateway": 10, "overhead
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "on_gpu"),
-    [(name, places == (GPU,)) for name, (places, _) in BENCHMARKS.items() if name != "keras_decode"]
+    # The CPU platform cannot sleep, and a rehearsal of keras_decode has a smaller model.
+    [(name, False) for name in BENCHMARKS if name not in ("sleep_cycle", "keras_decode")]
     + [("overhead", True), ("keras_decode", True)],
 )
 def test_each_benchmark_yields_figures(tmp_path, traces, name, on_gpu):
