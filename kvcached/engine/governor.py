@@ -99,15 +99,17 @@ class Governor:
 
     def grow_for(self, request: Any) -> None:
         """With nothing to run meanwhile, waiting here is quicker than going through empty steps."""
-        size, deadline = self.pool.num_gpu_blocks, time.monotonic() + COLD_WAIT
+        size, began = self.pool.num_gpu_blocks, time.monotonic()
         self.tend(wait=True)
         while (
             self.pool.spare_cache
             and self.pool.num_gpu_blocks == size
             and self.demand.fresh_blocks_for(request) > self.pool.blank
-            and self.link.await_ring(deadline - time.monotonic())
+            and self.link.await_ring(began + COLD_WAIT - time.monotonic())
         ):
             self.tend(wait=True)
+        if self.pool.num_gpu_blocks > size:
+            self._starved_seconds += time.monotonic() - began
 
     def tell(self) -> None:
         """Pass on what we want at once, and act later. Safe while a step is on its way."""
