@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvcached.errors import LedgerError
 from kvcached.serve.fleet import Fleet
@@ -65,8 +65,8 @@ def choose_sleeper(rows: Sequence[Row], awake: Sequence[Candidate], now: float) 
 
 def _plan_without(rows: Sequence[Row], asleep: Collection[str], now: float) -> policy.Plan:
     def emptied(row: Row) -> Row:
-        row = replace(row, fixed=0, fixed_wanted=0, fixed_resident=0, cache=())
-        return replace(row, held=0, base=0, need=0, demand=0, wanted=0)
+        row = row.but(fixed=0, fixed_wanted=0, fixed_resident=0, cache=())
+        return row.but(held=0, base=0, need=0, demand=0, wanted=0)
 
     outsiders = max(row.outsiders or 0 for row in rows)
     return policy.plan([emptied(r) if r.name in asleep else r for r in rows], outsiders, now)

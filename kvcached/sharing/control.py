@@ -84,7 +84,7 @@ def open_ledger() -> Reader:
 
 def read_rows(reader: Reader) -> list[Row]:
     try:
-        return [row for row in reader.read().rows if row.name]
+        return [row for row in reader.read().rows if row.name and not row.joining]
     except OSError as error:
         raise LedgerError(f"Cannot read the ledger: {error}.") from None
 

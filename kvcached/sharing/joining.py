@@ -5,7 +5,6 @@ import random
 import time
 import uuid
 from contextlib import closing
-from dataclasses import replace
 from itertools import chain, count
 
 from kvcached.errors import LedgerError, SettingError
@@ -53,7 +52,7 @@ def objection(row: Row, neighbours: list[Row], outsiders: int = 0) -> str:
 def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:
     """Publish `row`. If another tenant has its name, fail or else add a number to it."""
     try:
-        entry = Entry(folder, replace(row, name=""))
+        entry = Entry(folder, row.but(name=""))
         try:
             with closing(Reader(folder, skip=row)) as reader:
                 row = _take_name(entry, reader, row, exact_name)
@@ -87,12 +86,13 @@ def _take_name(entry: Entry, reader: Reader, row: Row, exact: bool) -> Row:
             )
         numbered = (f"{row.name}-{n}" if n > 1 else row.name for n in count(1))
         free = (name for name in chain(sorted(ours), numbered) if name not in names)
-        entry.publish(named := replace(row, name=next(free)))
+        entry.publish((named := row.but(name=next(free))).but(joining=True))
         names, ours = look()
         if named.name not in names and (ours <= {named.name} or time.monotonic() > agree_until):
+            entry.publish(named)
             return named
         # Another newcomer chose it, or another of our ranks chose otherwise, at the same moment.
-        entry.publish(replace(row, name=""))
+        entry.publish(row.but(name=""))
         time.sleep(random.uniform(0, 0.02))
 
 
@@ -109,6 +109,7 @@ def _check_welcome(row: Row, snapshot: Snapshot) -> None:
 
 def unique_name(row: Row, neighbours: list[Row]) -> str:
     """A newcomer to a deleted ledger may have taken a name in use. The older tenant keeps it."""
-    if any(r.name == row.name and r.engine != row.engine and r.id < row.id for r in neighbours):
+    namesakes = (r for r in neighbours if r.name == row.name and not r.joining)
+    if any(r.engine != row.engine and r.id < row.id for r in namesakes):
         return f"{row.name}-{row.engine[-4:]}"
     return row.name

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,8 @@ from kvcached.errors import LedgerError, OutOfMemory, SettingError
 from kvcached.memory.device import Device
 from kvcached.settings import Settings
 from kvcached.sharing import commands, explain, joining, policy, together
+from kvcached.sharing.clerk import Clerk
 from kvcached.sharing.folder import Folder
-from kvcached.sharing.ledger import Reader, Snapshot, ring
-from kvcached.sharing.outsiders import Outsiders
 from kvcached.sharing.row import Row
 from kvcached.sharing.verdict import Verdict, judge
 from kvcached.sizes import format_size
@@ -25,7 +23,7 @@ from kvcached.sizes import format_size
 logger = logging.getLogger(__name__)
 
 TICK = 0.2
-"""Seconds between looks at the ledger when nobody rings."""
+"""Seconds between a tenant's signs of life, and its looks at the ledger when nobody rings."""
 QUARANTINE = 2.5 * TICK
 """Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
 came, the other tenants have put their rows back by then."""
@@ -54,13 +52,10 @@ class Member:
         self.gather: together.Gather | None = None
         """Set it on every rank of an engine, and they claim fixed bytes all or not at all."""
         self.timeout = settings.wait_timeout
-        self._folder = Folder.of(settings.folder)
+        folder = Folder.of(settings.folder)
         row = joining.first_row(device, settings, default_name, engine)
-        self._entry, self._row = joining.join(self._folder, row, exact_name=bool(settings.name))
-        self._reader = Reader(self._folder, device.key, skip=row)
-        self._published = self._row
-        self._snapshot = Snapshot()
-        self._outsiders = Outsiders()
+        entry, self._row = joining.join(folder, row, exact_name=bool(settings.name))
+        self._clerk = Clerk(folder, device, entry, self._row)
         self._claims_from = time.monotonic() + QUARANTINE
         self._mapped = self._commands = self._trim = self._looks = 0
         self._trouble = ""
@@ -80,7 +75,7 @@ class Member:
     def update(self, **fields: Any) -> None:
         """Change the row, and have it published soon."""
         with self._changed:
-            old, self._row = self._row, replace(self._row, **fields)
+            old, self._row = self._row, self._row.but(**fields)
             if self._row != old and self._thread is not threading.current_thread():
                 self._poke()
 
@@ -123,12 +118,12 @@ class Member:
 
     def neighbour_is_starting(self) -> bool:
         now = time.time()
-        return any(policy.is_starting(row, now) for row in self._snapshot.rows)
+        return any(policy.is_starting(row, now) for row in self._neighbours)
 
     def would_admit(self, size: int) -> bool:
         """Whether the policy would make room for `size` fixed bytes."""
-        row = replace(self._row, fixed_wanted=size, beat=(now := time.time()))
-        plan = policy.plan([row, *self._snapshot.rows], self._outsiders.lasting, now)
+        row = self._row.but(fixed_wanted=size, beat=(now := time.time()))
+        plan = policy.plan([row, *self._neighbours], self._clerk.outsiders.lasting, now)
         return row.id in plan.admitted or size == row.firm
 
     def check(self, **fields: Any) -> None:
@@ -147,22 +142,23 @@ class Member:
 
     def outsiders(self) -> int:
         """Bytes of the device that the ledger neither counts nor has made room for."""
-        return policy.beyond_holds([self._row, *self._snapshot.rows], self._outsiders.at_most)
+        return policy.beyond_holds([self._row, *self._neighbours], self._clerk.outsiders.at_most)
 
     def room_to_start(self) -> int:
         """Bytes for this tenant, once other starts have settled and all cache is given up."""
         self.await_verdict()
-        rows = [replace(self._row, fixed=0, fixed_resident=0), *self._snapshot.rows]
-        room = policy.device_room(policy.settled(rows), self._outsiders.lasting)
+        rows = [self._row.but(fixed=0, fixed_resident=0), *self._neighbours]
+        room = policy.device_room(policy.settled(rows), self._clerk.outsiders.lasting)
         return room - sum(row.guaranteed for row in rows)
 
     def unclaimed(self) -> int:
         """Bytes of the device that nobody holds or uses."""
         self.await_verdict()
-        return max(0, self._unclaimed(self._row, for_kv=False))
+        return max(0, self._clerk.unclaimed(self._row, for_kv=False))
 
     def holders(self) -> str:
-        text = explain.holders(self._row, self._snapshot, self._outsiders.lasting, time.time())
+        clerk = self._clerk
+        text = explain.holders(self._row, clerk.snapshot, clerk.outsiders.lasting, time.time())
         return f"{text} {self._trouble}".rstrip()
 
     def waited_in_vain(self, what: str, seconds: float) -> str:
@@ -190,18 +186,23 @@ class Member:
         if wait:
             self._thread.join()
 
+    @property
+    def _neighbours(self) -> list[Row]:
+        return self._clerk.snapshot.rows
+
     def _poke(self) -> None:
         """With the lock held, which keeps the descriptor open."""
         if not self._closed:
             os.eventfd_write(self.wakeup, 1)
 
     def _run(self) -> None:
+        called = True
         while self._is_open():
             with suppress(BlockingIOError):
                 os.eventfd_read(self.wakeup)
             try:
                 self._before()
-                self._look()
+                self._take_turn(called)
                 self._trouble = ""
             except Exception as error:
                 # The tenant keeps serving from what it holds, and the next look may succeed.
@@ -213,12 +214,9 @@ class Member:
             if self._is_open():
                 poller = select.poll()
                 poller.register(self.wakeup, select.POLLIN)
-                poller.register(self._entry.bell, select.POLLIN)
-                poller.poll(self._until_next_look() * 1000)
-        self._entry.remove()
-        for row in self._snapshot.rows:
-            ring(self._folder, row)
-        self._reader.close()
+                poller.register(self._clerk.entry.bell, select.POLLIN)
+                called = bool(poller.poll(self._until_next_look() * 1000))
+        self._clerk.leave()
         os.close(self.wakeup)
 
     def _has_looked(self, times: int) -> bool:
@@ -232,82 +230,42 @@ class Member:
         quarantine = self._claims_from - time.monotonic()
         return quarantine if 0 < quarantine < TICK else TICK
 
-    def _look(self) -> None:
-        for message in self._entry.bell.answer():
+    def _take_turn(self, called: bool) -> None:
+        entry = self._clerk.entry
+        for message in entry.bell.answer():
+            called = True
             self._obey(message)
-        now = time.time()
-        # Before anything that can fail, so that the neighbours know we are still there.
-        row = replace(self._row, beat=now)
+        row = self._row.but(beat=time.time())
         try:
-            self._entry.repair(row)
-            self._read(row)
+            entry.repair(row)
+            if called or not self._clerk.may_rest(row):
+                self._look(row, called)
+                return
         except Exception:
-            self._entry.publish(row)
+            # Withdraws a claim that was not checked, and tells the neighbours that we live.
+            entry.publish(row.but(fixed=self._row.fixed, held=self._row.held))
             raise
-        neighbours = self._snapshot.rows
-        if (name := joining.unique_name(row, neighbours)) != row.name:
+        entry.publish(row)
+
+    def _look(self, row: Row, called: bool) -> None:
+        clerk = self._clerk
+        clerk.read(row, ask_device=self.can_ask_device)
+        if (name := joining.unique_name(row, self._neighbours)) != row.name:
             self.update(name=name)
-        plan = policy.plan([row, *neighbours], self._outsiders.lasting, now)
-        fixed, held = self._claim(row, plan)
+        plan = policy.plan([row, *self._neighbours], clerk.outsiders.lasting, row.beat)
+        fixed, held = clerk.claim(row, plan, kv_too=time.monotonic() >= self._claims_from)
         with self._changed:
             # What was covered while we looked stays claimed.
             held = max(held, self._mapped)
-            outsiders = self._outsiders.lasting if self.can_ask_device else None
-            self._row = replace(self._row, fixed=fixed, held=held, outsiders=outsiders)
-            row = replace(row, fixed=fixed, held=held, outsiders=outsiders)
-            self._entry.publish(row)
-            self.verdict = judge(row, self._snapshot.rows, plan, self._commands, self._trim)
+            outsiders = clerk.outsiders.lasting if self.can_ask_device else None
+            self._row = self._row.but(fixed=fixed, held=held, outsiders=outsiders)
+            row = row.but(fixed=fixed, held=held, outsiders=outsiders)
+            clerk.entry.publish(row)
+            self.verdict = judge(row, self._neighbours, plan, self._commands, self._trim)
             self._looks += 1
             self._changed.notify_all()
-        if row != self._published:
-            self._published = row
-            self._ring_those_concerned(row, plan)
-
-    def _read(self, row: Row) -> None:
-        self._snapshot = self._reader.read()
-        if self.can_ask_device:
-            total, free = self.device.total_bytes, self.device.free_bytes()
-            self._outsiders.measure([row, *self._snapshot.rows], total, free, time.monotonic())
-        else:
-            self._outsiders.adopt(self._snapshot.rows)
-
-    def _claim(self, row: Row, plan: policy.Plan) -> tuple[int, int]:
-        """The fixed and KV bytes to hold from now on."""
-        goal = min(plan.targets[row.id], max(row.wanted, row.base))
-        fixed, held = min(row.fixed, row.fixed_wanted), min(row.held, goal)
-        claim = row
-        if row.id in plan.admitted:
-            claim = replace(row, fixed=row.fixed_wanted)
-            if self._unclaimed(claim, for_kv=False) < 0:
-                return fixed, held
-        elif goal > row.held and time.monotonic() >= self._claims_from:
-            claim = replace(row, held=min(goal, row.held + self._unclaimed(row)))
-        if claim.fixed <= row.fixed and claim.held <= row.held:
-            return fixed, held
-        self._entry.publish(claim)
-        try:
-            self._read(row)
-        except Exception:
-            self._entry.publish(row)
-            raise
-        if self._unclaimed(claim, for_kv=claim.held > row.held) < 0:
-            return fixed, held
-        return min(claim.fixed, row.fixed_wanted), min(claim.held, goal)
-
-    def _unclaimed(self, row: Row, *, for_kv: bool = True) -> int:
-        if self._snapshot.unreadable:
-            return -1
-        rows = [row, *self._snapshot.rows]
-        room = policy.device_room(rows, self._outsiders.at_most)
-        return int(min(room, policy.budget(rows)) if for_kv else room) - sum(r.held for r in rows)
-
-    def _ring_those_concerned(self, row: Row, plan: policy.Plan) -> None:
-        something_free = self._unclaimed(row, for_kv=False) > 0
-        for other in self._snapshot.rows:
-            target = plan.targets.get(other.id, other.held)
-            can_grow = something_free and (target > other.held or other.id in plan.admitted)
-            if target < other.held or can_grow:
-                ring(self._folder, other)
+        # Not when rung, or two that wait would ring each other without end.
+        clerk.announce(row, plan, remind=not called)
 
     def _obey(self, message: bytes) -> None:
         command = commands.decode(message, self.device.total_bytes)
@@ -321,5 +279,5 @@ class Member:
         self.update(answers=answers, **({} if error else command.changes))
 
     def _objection(self, **fields: Any) -> str:
-        row = replace(self._row, **fields)
-        return joining.objection(row, self._snapshot.rows, self._outsiders.lasting)
+        row = self._row.but(**fields)
+        return joining.objection(row, self._neighbours, self._clerk.outsiders.lasting)

@@ -6,7 +6,7 @@ gives the excess back, and one that holds less claims what has become free. Nobo
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvcached.sharing.row import Row
 
@@ -40,7 +40,7 @@ def is_starting(row: Row, now: float) -> bool:
 
 def settled(rows: Sequence[Row]) -> list[Row]:
     """A start-up's allowance is soon given back, so only what it has resident counts."""
-    return [replace(row, fixed=0) if row.state == "starting" else row for row in rows]
+    return [row.but(fixed=0) if row.state == "starting" else row for row in rows]
 
 
 def budget(rows: Sequence[Row]) -> float:
@@ -84,10 +84,10 @@ def as_they_stand(rows: Sequence[Row], now: float) -> list[Row]:
 
 def _as_it_stands(row: Row, now: float) -> Row:
     if is_stopped(row, now):
-        return replace(row, fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
+        return row.but(fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
     if row.firm is not None and row.fixed > row.firm:
-        row = replace(row, fixed=row.firm)
-    return replace(row, base=row.pinned) if row.pinned > row.base else row
+        row = row.but(fixed=row.firm)
+    return row.but(base=row.pinned) if row.pinned > row.base else row
 
 
 def _capped(row: Row, size: int) -> int:

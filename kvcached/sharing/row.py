@@ -1,5 +1,6 @@
 """A row of the ledger: what one process holds of one device, and what it would like."""
 
+import functools
 import json
 import zlib
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ class Row:
     name: str = ""
     engine: str = ""
     """Shared by the ranks of one tenant."""
+    joining: bool = False
+    """The name is only a bid, which is withdrawn if another tenant has it."""
     pid: int = 0
     """For people to read. Identity and life come from the row's file lock."""
     state: str = "starting"
@@ -87,22 +90,37 @@ class Row:
     def guaranteed(self) -> int:
         return max(self.base, self.floor)
 
+    def but(self, **fields: Any) -> "Row":
+        """As `dataclasses.replace`, ten times as fast: a claim calls it for every row."""
+        row = object.__new__(Row)
+        vars(row).update(vars(self), **fields)
+        return row
+
     def encode(self) -> bytes:
-        body = json.dumps(vars(self), separators=(",", ":"), ensure_ascii=False).encode()
+        values = vars(self) | {"beat": 0}
+        text = json.dumps(values, separators=(",", ":"), ensure_ascii=False)
+        # Apart, so that a reader need not parse a row of which only the beat is new.
+        body = f"{self.beat!r} {text}".encode()
         page = b"%s %d %08x %s\n" % (_MAGIC, FORMAT, zlib.crc32(body), body)
         if len(page) > PAGE:
             raise ValueError(f"a row of {len(page)} bytes does not fit in its page")
         return page.ljust(PAGE)
 
-    @classmethod
-    def decode(cls, page: bytes) -> "Row":
+    @staticmethod
+    def decode(page: bytes) -> "Row":
         """Raises ValueError if the page is damaged, or was read while it was being written."""
-        magic, version, checksum, body = page.rstrip().split(b" ", 3)
+        magic, version, checksum, body = page.partition(b"\n")[0].split(b" ", 3)
         if magic == _MAGIC and int(version) != FORMAT:
             raise OtherFormat(f"format {int(version)}, where this version reads {FORMAT}")
         if magic != _MAGIC or int(checksum, 16) != zlib.crc32(body):
             raise ValueError("bad checksum")
-        values = json.loads(body)
-        for key in ("cache", "answers"):
-            values[key] = tuple(map(tuple, values[key]))
-        return cls(**values)
+        beat, text = body.split(b" ", 1)
+        return _parse(text).but(beat=float(beat))
+
+
+@functools.lru_cache(512)
+def _parse(text: bytes) -> Row:
+    values = json.loads(text)
+    for key in ("cache", "answers"):
+        values[key] = tuple(map(tuple, values[key]))
+    return Row(**values)

@@ -6,6 +6,7 @@ import pytest
 
 import kvcached
 from kvcached.sizes import MiB
+from tests.support.waiting import holds_for, wait_until
 
 
 def blocks_of(pool, segment):
@@ -102,3 +103,14 @@ def test_threads_never_get_the_same_block(make):
 
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(churn, range(6)))
+
+
+def test_a_tenant_that_reads_the_ledger_seldom_still_notices_an_outsider(make, driver, monkeypatch):
+    monkeypatch.setattr("kvcached.sharing.clerk.REST_PER_NEIGHBOUR", 600)
+    driver.load()
+    make("neighbour", "cuda:0")
+    pool = (owner := make(device="cuda:0")).block_pool(64, "2MiB")
+    pool.free(pool.alloc(64))
+    holds_for(lambda: owner.used_bytes == 128 * MiB, 0.5)
+    driver.set_outsider(driver.capacity - 128 * MiB)
+    wait_until(lambda: owner.used_bytes < 128 * MiB)

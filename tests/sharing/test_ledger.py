@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
 import kvcached
+from kvcached.sharing import clerk, policy
 from kvcached.sharing.folder import Folder
+from kvcached.sharing.ledger import Entry
 from kvcached.sharing.row import FORMAT, Row
 from kvcached.sizes import MiB
 from tests.support.waiting import holds_for, wait_until
@@ -224,3 +226,27 @@ def test_a_start_outwaits_its_timeout_while_a_neighbour_is_starting(join):
     first.claim_fixed(MiB)
     waiter.join()
     assert second.row.fixed == size
+
+
+def test_a_tenant_keeps_its_name_while_an_older_newcomer_bids_for_it(join, ledger):
+    member = join()
+    bid = member.row.but(id="0", engine="other", joining=True)
+    with closing(Entry(Folder.of(ledger), bid)) as entry:
+        member.await_verdict()
+        assert (member.row.name, names()) == ("model", ["model"])
+        entry.publish(bid.but(joining=False))
+        wait_until(lambda: member.row.name != "model")
+
+
+def test_a_resting_tenant_shows_that_it_lives_and_hears_what_concerns_it(join, monkeypatch):
+    monkeypatch.setattr(clerk, "REST_PER_NEIGHBOUR", 600)
+    monkeypatch.setattr(policy, "STOPPED_AFTER", 1)
+    resting, other = join(budget="10M"), join(floor="2M")
+    resting.can_ask_device = True
+    resting.update(wanted=8 * MiB)
+    wait_until(lambda: resting.row.held == resting.verdict.bound == 8 * MiB)
+    holds_for(lambda: "stopped" not in [tenant.state for tenant in kvcached.tenants()], 1.5)
+    other.update(floor=0)
+    wait_until(lambda: resting.verdict.bound == 10 * MiB)
+    other.claim_base(6 * MiB)
+    assert resting.row.held == 4 * MiB
