@@ -7,9 +7,10 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
+from kvcached.api import captures
 from kvcached.errors import Misuse, OutOfMemory
 from kvcached.memory.device import Device
 from kvcached.settings import Settings
@@ -51,6 +52,7 @@ class Account:
             device, settings, default_name, uuid.uuid4().hex, self.refresh, self._notice
         )
         self.member.can_ask_device = True
+        self.refresh()
         self.member.start()
         threading.Thread(target=self._answer, name="kvcached-reclaim", daemon=True).start()
         _accounts.add(self)
@@ -98,11 +100,27 @@ class Account:
                     member.update(hold=member.row.hold - size)
                     member.claim_fixed(member.row.hold)
 
+    def between_captures(self) -> AbstractContextManager[bool]:
+        """Memory is released only within this block, and only if it yields True."""
+        if self.device.ordinal is None:
+            return nullcontext(True)
+        return captures.held_off()
+
+    @contextmanager
+    def releasing(self) -> Iterator[None]:
+        """The same for a release that cannot be put off."""
+        with self.between_captures() as possible:
+            if not possible:
+                raise Misuse("Memory cannot be released while this thread captures a CUDA graph.")
+            yield
+
     def trim(self) -> None:
         for owner in self._owners():
             owner.trim()
 
     def refresh(self) -> None:
+        if self.device.ordinal is not None:
+            captures.watch()
         spare = sum(owner.spare_bytes for owner in self._owners())
         with self.lock:
             if self._closed:

@@ -115,17 +115,8 @@ class BlockPool(MemoryOwner):
     def spare_bytes(self) -> int:
         return len(self._free) * self._geometry.block_bytes
 
-    def trim(self) -> None:
-        """Give up every chunk that has no allocated block, once the device's work has finished.
-
-        >>> import kvcached
-        >>> with kvcached.Tenant(device="cpu") as tenant:
-        ...     pool = tenant.block_pool(100, 4096)
-        ...     pool.free(pool.alloc(50))
-        ...     pool.trim()
-        ...     tenant.used_bytes
-        0
-        """
+    def _trim(self) -> None:
+        """Give up every chunk that has no allocated block."""
         # A pool that is growing has nothing to spare.
         if not self._free or not self._resizing.acquire(blocking=False):
             return
@@ -144,11 +135,10 @@ class BlockPool(MemoryOwner):
         finally:
             self._resizing.release()
 
-    def close(self) -> None:
-        self.trim()
+    def _close(self) -> None:
         with self._lock:
             self._free, self._live, self._chunks = [], set(), []
-            super().close()
+            super()._close()
 
     def _forked(self) -> None:
         super()._forked()

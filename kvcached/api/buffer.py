@@ -52,7 +52,7 @@ class Buffer(MemoryOwner):
         ...     tenant.used_bytes
         1048576
         """
-        with self._region.lock:
+        with self._account.releasing(), self._region.lock:
             extents = self._extents(offset, size)
             for start, length in extents:
                 if gaps := self._region.sparse.committed.gaps(start, start + length):

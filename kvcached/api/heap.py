@@ -35,7 +35,10 @@ class Heap(MemoryOwner):
         self._view = self._region.view(0, self._size)
 
     def malloc(self, size: int) -> int:
-        self._release_freed()
+        if not self._freed.empty():
+            with self._account.between_captures() as possible:
+                if possible:
+                    self._release_freed()
         size += -size % ALIGNMENT
         if not self._account.within_reach(size):
             gc.collect()  # CuPy does this, to free arrays in cycles, only after CUDA's own error.
@@ -61,13 +64,9 @@ class Heap(MemoryOwner):
     def spare_bytes(self) -> int:
         return self._cached()
 
-    def trim(self) -> None:
+    def _trim(self) -> None:
         self._drop()
         self._release_freed()
-
-    def close(self) -> None:
-        self.trim()
-        super().close()
 
     def _release_freed(self) -> None:
         extents = []

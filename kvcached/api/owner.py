@@ -22,17 +22,37 @@ class MemoryOwner:
         return 0
 
     def trim(self) -> None:
-        """Give up the spare bytes now."""
+        """Give up the spare bytes, once the device's work has finished.
+
+        >>> import kvcached
+        >>> with kvcached.Tenant(device="cpu") as tenant:
+        ...     pool = tenant.block_pool(100, 4096)
+        ...     pool.free(pool.alloc(50))
+        ...     pool.trim()
+        ...     tenant.used_bytes
+        0
+        """
+        with self._account.between_captures() as possible:
+            if possible:
+                self._trim()
 
     def close(self) -> None:
         """Give up the memory. What a view can still see stays until the last view is gone."""
-        self._region.close()
+        with self._account.releasing():
+            self._trim()
+            self._close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _trim(self) -> None:
+        pass
+
+    def _close(self) -> None:
+        self._region.close()
 
     def _forked(self) -> None:
         self._region.forked()

@@ -40,7 +40,8 @@ def every_use(owner, buffer, pool, ids):
 
 
 @pytest.mark.parametrize(
-    "module", ["api.tenant", "api.buffer", "api.block_pool", "api.frameworks", "sharing.control"]
+    "module",
+    ["api.tenant", "api.owner", "api.buffer", "api.block_pool", "api.frameworks", "sharing.control"],
 )
 def test_the_examples_in_docstrings_run(make, module):
     module = importlib.import_module(f"kvcached.{module}")
