@@ -73,10 +73,14 @@ class Demand:
     def cache_blocks_for(self, tokens: int) -> int:
         return sum(tokens // size for size, _ in self._groups)
 
+    def for_running(self) -> int:
+        """What the running requests will take in the next few steps."""
+        return len(self._scheduler.running) * self._per_running
+
     def outlook(self, live: int, size: int, reach: int) -> Outlook:
         """Requests that need more than `reach` blocks are left out: they would claim in vain."""
         scheduler = self._scheduler
-        fresh = len(scheduler.running) * self._per_running + self._cache_manager.watermark_blocks
+        fresh = self.for_running() + self._cache_manager.watermark_blocks
         loading = list(scheduler.kv_holding_waiting)
         for request in chain(scheduler._inflight_prefills, loading):
             fresh += self._token_blocks(request.num_tokens)

@@ -12,6 +12,7 @@ from kvcached.engine.demand import Demand
 from kvcached.engine.link import Link
 from kvcached.engine.messages import Grow, Order, Report, Shrink, Usage
 from kvcached.engine.pool import ElasticPool
+from kvcached.engine.wishes import Wishes
 from kvcached.memory.chunks import Chunks
 from kvcached.settings import Settings
 
@@ -19,16 +20,11 @@ PUBLISH_EVERY = 0.25
 """Seconds between a busy engine's updates of the ledger, when nothing calls for one sooner."""
 PUBLISH_ALONE = 2.0
 """The same with no neighbour to read them. A newcomer calls for one at once."""
-LEAD_STEPS, CAPACITY_PER_LEAD = 2, 16
-"""A busy engine keeps room for this many full steps of arrivals, since memory takes a few steps to
-come, but no more than this fraction of what it may use."""
-LINGER = 10.0
-"""Seconds after its last request for which a light engine still counts that room as in use.
-Otherwise it would wait for a busy neighbour's steps at every request."""
-LIGHT = 3
-"""An engine is light if it has needed at most this many times that room since it was last idle."""
 GRACE = 0.1
 """Seconds that running requests get to finish, before they are preempted for a neighbour."""
+SETTLE = 1.0
+"""Seconds after giving back a chunk for which what is left of it stays unmapped, unless requests
+need it. The neighbour often asks again, and can then have it at no cost."""
 COLD_WAIT = 0.02
 """Seconds for which an engine with nothing running waits for growth, deaf to its clients."""
 PATIENCE = 0.5
@@ -53,14 +49,10 @@ class Governor:
         capacity = self.pool.usable
         self.link = Link(core, capacity, lambda: self.tend(wait=True))
         self._chunks = Chunks(self.link.smallest_chunk, capacity)
-        self._lead = self.demand.cache_blocks_for(LEAD_STEPS * scheduler.max_num_scheduled_tokens)
-        self._active_at = time.monotonic()
-        self._peak_demand = 0
-        self._lingering = False
+        self.wishes = Wishes(scheduler, self.demand, self._chunks)
+        self._gave_back_at = -math.inf
         self._owing_since: float | None = None
         self._short_since: float | None = None
-        self._starved_since: float | None = None
-        self._starved_seconds = 0.0
         self._applied = self._trimmed = 0
         self._sent: Usage | None = None
 
@@ -72,8 +64,6 @@ class Governor:
         self.admitting = True
         self.overdue = False
         """Memory that we were promised has not come."""
-        self.alarm = math.inf
-        """With fewer blank blocks than this, there is something new to tell the ledger."""
 
         self._resize(self._chunks.end)
         self.tend(wait=True)
@@ -109,19 +99,13 @@ class Governor:
         ):
             self.tend(wait=True)
         if self.pool.num_gpu_blocks > size:
-            self._starved_seconds += time.monotonic() - began
+            self.wishes.starved_seconds += time.monotonic() - began
 
     def tell(self) -> None:
         """Pass on what we want at once, and act later. Safe while a step is on its way."""
         if not self.link.awaiting_reply:
             self._send(self._usage())
         self.link.due = True
-
-    def set_starved(self, starved: bool) -> None:
-        now = time.monotonic()
-        if self._starved_since is not None:
-            self._starved_seconds += now - self._starved_since
-        self._starved_since = now if starved else None
 
     def release_cache(self) -> None:
         """Give up all that no request uses, before any message that follows."""
@@ -136,55 +120,7 @@ class Governor:
         self.link.send(usage, order)
 
     def _usage(self) -> Usage:
-        pool, chunks, now = self.pool, self._chunks, time.monotonic()
-        queue, size, live = pool.free_block_queue, pool.num_gpu_blocks, pool.live
-        busy = self._scheduler.has_unfinished_requests()
-        if busy or (self._sent and self._sent.state != "idle"):
-            self._active_at = now
-        need = fresh = revived = lead = 0
-        room = min(self._lead, self.report.usable // CAPACITY_PER_LEAD)
-        since, wanted, self.alarm = 0.0, live + queue.cached, math.inf
-        if busy:
-            fresh, revived, need, since = self.demand.outlook(live, size, self.report.reach)
-            if self.short:
-                # Whatever the estimate says, what there is did not do.
-                fresh = max(fresh, 1 + (pool.blank if pool.spare_cache else size - live - revived))
-            step = chunks.step(wanted + fresh)
-            # Until a request runs, asking for more would only make a neighbour slower to give.
-            if self._scheduler.running or self.report.alone:
-                lead = room
-            self.alarm = fresh + max(step // 2, lead)
-            if pool.blank >= self.alarm:
-                wanted += min(pool.blank, self.alarm + step)
-            else:
-                wanted = chunks.whole(max(wanted + self.alarm, size + step))
-                self.alarm = -1
-        # Chunks go whole: the last that live blocks fill costs requests, and the last that the
-        # cache fills costs cache, however much of them is blank.
-        wanted = max(wanted, chunks.at_least(live + queue.cached))
-        demand = max(live + fresh + revived, need, chunks.at_least(live))
-        if busy:
-            was_idle = self._sent is None or self._sent.state == "idle"
-            self._peak_demand = max(demand, 0 if was_idle else self._peak_demand)
-        self._lingering = now < self._active_at + LINGER and self._peak_demand <= LIGHT * room
-        if self._lingering:
-            demand = max(demand, chunks.at_most(min(room, size)))
-        if self._starved_since is not None:
-            self.set_starved(busy)
-        return Usage(
-            state="starved" if self._starved_since else "busy" if busy else "idle",
-            live=live,
-            cached=queue.cached,
-            need=need,
-            demand=demand,
-            wanted=max(wanted, demand),
-            since=since,
-            # Blank or cached, that room is worth more than any neighbour's cache.
-            cache=((math.ceil(time.time()), lead),) * bool(lead) + queue.ages(),
-            applied=self._applied,
-            short=self.short,
-            starved_seconds=self._starved_seconds,
-        )
+        return self.wishes.usage(self.report, short=self.short, applied=self._applied)
 
     def _decide(self) -> Order:
         report, pool, chunks, now = self.report, self.pool, self._chunks, time.monotonic()
@@ -196,7 +132,7 @@ class Governor:
         if report.failed:
             return self._shrink(size)
         idle = not self._scheduler.has_unfinished_requests() and self._sent.state == "idle"
-        expired = idle and now >= self._active_at + self._settings.idle_release
+        expired = idle and now >= self.wishes.active_at + self._settings.idle_release
         if report.trim > self._trimmed or (expired and self._has_something_to_release()):
             self._trimmed = report.trim
             if order := self._drop_cache():
@@ -205,7 +141,10 @@ class Governor:
             return None
         if size > max(report.target, chunks.smallest):
             return self._give_back(now)
-        self._owing_since, self._applied = None, report.command
+        self._owing_since, self.admitting, self._applied = None, True, report.command
+        in_need = self.short or self._sent.demand > size
+        if report.wish_denied and not in_need and now < self._gave_back_at + SETTLE:
+            return None
         end = min(report.held, report.target, self._sent.wanted)
         # Less than a smallest chunk is worth mapping only if no more is to come.
         if end - chunks.end >= chunks.smallest or chunks.end < end == report.target:
@@ -213,16 +152,22 @@ class Governor:
         return None
 
     def _give_back(self, now: float) -> Order:
-        pool, chunks = self.pool, self._chunks
-        goal = chunks.at_most(self.report.target)
-        if pool.live > goal and self.report.demand_denied:
+        pool, chunks, report = self.pool, self._chunks, self.report
+        goal, keep = chunks.at_most(report.target), chunks.at_most(report.keep)
+        self._gave_back_at = now
+        self.admitting = not (pool.live > goal and report.demand_denied)
+        if pool.live > keep and report.demand_denied:
             self._owing_since = self._owing_since or now
-            while now >= self._owing_since + GRACE and pool.live > goal and self._preempt():
+            while now >= self._owing_since + GRACE and self._staying() > keep and self._preempt():
                 pass
         else:
             self._owing_since = None
         end = max(goal, self._smallest_end())
         return self._shrink(end) if end < pool.num_gpu_blocks else None
+
+    def _staying(self) -> int:
+        """With a connector, vLLM frees a request's blocks only once its last step has come back."""
+        return self.pool.live - sum(len(blocks) for _, blocks in self._scheduler.deferred_frees)
 
     def _has_something_to_release(self) -> bool:
         return self._smallest_end() < self._chunks.end or self.pool.free_block_queue.cached > 0
@@ -269,17 +214,14 @@ class Governor:
         pool.spare_cache = hopeful and (not report.wish_denied or filling_up)
         self.spare_requests = hopeful and (coming or not report.demand_denied)
         pool.usable = report.usable
-        self.admitting = self._owing_since is None
         if size > max(report.target, self._chunks.smallest):
             # Any request that finishes may let a chunk go.
-            self.alarm = math.inf
+            self.wishes.alarm = math.inf
         if self._sent.state != "idle":
             calm = report.alone and not (self.short or report.wish_denied)
             self.link.deadline = now + (PUBLISH_ALONE if calm else PUBLISH_EVERY)
-        elif self._has_something_to_release():
-            release = self._settings.idle_release
-            self.link.deadline = self._active_at + min(
-                release, LINGER if self._lingering else release
-            )
         else:
-            self.link.deadline = math.inf
+            self.link.deadline = self.wishes.usual_until if self._sent.usual else math.inf
+            if self._has_something_to_release():
+                release_at = self.wishes.active_at + self._settings.idle_release
+                self.link.deadline = min(self.link.deadline, release_at)

@@ -33,6 +33,7 @@ class Usage:
     cached: int
     need: int
     demand: int
+    usual: int
     wanted: int
     since: float
     cache: tuple[tuple[float, int], ...]
@@ -103,7 +104,9 @@ class Ranks:
         # A rank that got all it was told to ask for has not shown the most that it can get.
         highest = max(report.target for report in reports)
         reports = [
-            replace(report, target=highest) if rank in self._most and rank not in denied else report
+            replace(report, target=highest, keep=max(highest, report.keep))
+            if rank in self._most and rank not in denied
+            else report
             for rank, report in self._reports.items()
         ]
         self.have_news, self._most = most != self._most, most
@@ -118,6 +121,7 @@ def _combine(reports: list[Report]) -> Report:
         failed=any(report.failed for report in reports),
         held=min(report.held for report in reports),
         target=min(report.target for report in reports),
+        keep=min(report.keep for report in reports),
         wish_denied=any(report.wish_denied for report in reports),
         demand_denied=any(report.demand_denied for report in reports),
         reach=min(report.reach for report in reports),

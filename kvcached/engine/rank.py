@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 BACK_OFF = 0.5
 """Seconds before trying again, after the device has refused memory that the ledger granted."""
 _MEASURE_EVERY = 0.1
+_HEAD_START = 0.0002
+"""Seconds for the mapper to begin its wait for the device, lest it wait for the next step too."""
 
 
 class Rank:
@@ -144,6 +146,7 @@ class Rank:
             if isinstance(order, Shrink):
                 self._refused = False
                 backing.shrink(order.end)
+                backing.wait(_HEAD_START)
             elif isinstance(order, Grow):
                 claim = max(backing.peak_bytes, geometry.bytes_for(order.ends[-1]))
                 self._refused = not self.member.cover(claim)
@@ -160,6 +163,7 @@ class Rank:
                 base=geometry.bytes_for(self._smallest),
                 need=geometry.bytes_for(usage.need),
                 demand=geometry.bytes_for(demand),
+                usual=geometry.bytes_for(usage.usual),
                 wanted=geometry.bytes_for(wanted),
                 cache=tuple((at, blocks * geometry.block_bytes) for at, blocks in usage.cache),
                 # While it waits for fixed bytes, the row's turn is that wait's.
@@ -245,6 +249,7 @@ class Rank:
             failed=self._refused or bool(backing.error),
             held=held,
             target=target,
+            keep=blocks(verdict.keep),
             wish_denied=verdict.wish_denied or backing_off,
             # The first failure may be a passing one, and costs no request its place.
             demand_denied=verdict.demand_denied,

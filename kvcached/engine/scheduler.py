@@ -57,11 +57,13 @@ class ElasticScheduler(_Base):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         governor = self.kvcached
         pool = governor.pool
-        # By now every step that could free a block has come back.
-        in_flight = self._kvcached_steps_in_flight if self.running else 1
-        stuck = self._kvcached_starved_steps >= in_flight
-        if stuck and not self._kvcached_has_errands():
-            governor.link.doze()
+        stuck = False
+        if self._kvcached_starved_steps:
+            # By now every step that could free a block has come back.
+            in_flight = self._kvcached_steps_in_flight if self.running else 1
+            stuck = self._kvcached_starved_steps >= in_flight
+            if stuck and not self._kvcached_has_errands():
+                governor.link.doze()
         if self._kvcached_most_cached is not None:
             pool.trim_cache(self._kvcached_most_cached)
         if self._kvcached_first is not None:
@@ -79,7 +81,7 @@ class ElasticScheduler(_Base):
         if not output.total_num_scheduled_tokens or self._kvcached_starved_steps:
             starved = short and not output.total_num_scheduled_tokens
             self._kvcached_starved_steps = self._kvcached_starved_steps + 1 if starved else 0
-            governor.set_starved(starved)
+            governor.wishes.set_starved(starved)
             refused = self._kvcached_starved_steps >= _REFUSALS and self.prefill_kv_stopped
             if refused and self._kvcached_last_tried and pool.all_on_offer:
                 # vLLM has the last word on what a request needs, or a low estimate would hang it.
@@ -87,7 +89,8 @@ class ElasticScheduler(_Base):
             if not self.has_unfinished_requests():
                 self._kvcached_too_large.clear()
                 governor.link.due = True
-        if pool.blank < governor.alarm or (short and (governor.alarm >= 0 or not was_short)):
+        alarm = governor.wishes.alarm
+        if pool.blank < alarm or (short and (alarm >= 0 or not was_short)):
             governor.tell()
         return output
 
@@ -136,6 +139,9 @@ class ElasticScheduler(_Base):
         if pool.spare_cache:
             # vLLM counts the cached blocks that a request hits among the free ones that it takes.
             pool.correction = count_cached(hit[0].blocks)
+        elif governor.report.demand_denied and not governor.report.alone:
+            # A share moves. Filled to the brim, it would soon cost a running request its place.
+            pool.correction = -governor.demand.for_running()
         return hit
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:

@@ -142,7 +142,8 @@ SCHEDULER = [
         "_preempt_request _free_request_blocks kv_holding_waiting async_kv_waiting "
         "_parked_reserved_blocks num_spec_tokens num_lookahead_tokens kv_event_publisher "
         "_handle_blocked_waiting_request _request_blocks_can_be_freed _inflight_prefills "
-        "prefill_kv_stopped grammar_compile_error_reqs max_num_running_reqs pause_state",
+        "prefill_kv_stopped grammar_compile_error_reqs max_num_running_reqs pause_state "
+        "deferred_frees",
     ),
     *_members(
         "vllm.v1.core.block_pool",

@@ -9,11 +9,8 @@ from dataclasses import dataclass
 
 from kvcached.errors import LedgerError
 from kvcached.serve.fleet import Fleet
-from kvcached.settings import Settings
 from kvcached.sharing import policy
-from kvcached.sharing.control import read_rows
-from kvcached.sharing.folder import Folder
-from kvcached.sharing.ledger import Reader
+from kvcached.sharing.control import open_ledger, read_rows
 from kvcached.sharing.row import Row
 
 logger = logging.getLogger(__name__)
@@ -65,8 +62,7 @@ def choose_sleeper(rows: Sequence[Row], awake: Sequence[Candidate], now: float) 
 
 def _plan_without(rows: Sequence[Row], asleep: Collection[str], now: float) -> policy.Plan:
     def emptied(row: Row) -> Row:
-        row = row.but(fixed=0, fixed_wanted=0, fixed_resident=0, cache=())
-        return row.but(held=0, base=0, need=0, demand=0, wanted=0)
+        return row.without_wishes().but(fixed=0, fixed_resident=0, held=0)
 
     outsiders = max(row.outsiders or 0 for row in rows)
     return policy.plan([emptied(r) if r.name in asleep else r for r in rows], outsiders, now)
@@ -74,7 +70,7 @@ def _plan_without(rows: Sequence[Row], asleep: Collection[str], now: float) -> p
 
 async def relieve(fleet: Fleet) -> None:
     """Watch the ledger for as long as the server runs."""
-    with closing(Reader(Folder.of(Settings.from_environment().folder))) as reader:
+    with closing(open_ledger()) as reader:
         while True:
             await asyncio.sleep(_TICK)
             # The engines report a ledger that cannot be read.

@@ -4,7 +4,7 @@ import os
 import random
 import time
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, count
 
 from kvcached.errors import LedgerError, SettingError
@@ -52,7 +52,7 @@ def objection(row: Row, neighbours: list[Row], outsiders: int = 0) -> str:
 def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:
     """Publish `row`. If another tenant has its name, fail or else add a number to it."""
     try:
-        entry = Entry(folder, row.but(name=""))
+        entry = _enter(folder, row.but(name=""))
         try:
             with closing(Reader(folder, skip=row)) as reader:
                 row = _take_name(entry, reader, row, exact_name)
@@ -66,6 +66,14 @@ def join(folder: Folder, row: Row, *, exact_name: bool) -> tuple[Entry, Row]:
             "Put that right, or choose another folder with KVCACHED_DIR."
         ) from None
     return entry, row
+
+
+def _enter(folder: Folder, row: Row) -> Entry:
+    # The folder may be deleted at this very moment.
+    for _ in range(2):
+        with suppress(FileNotFoundError):
+            return Entry(folder, row)
+    return Entry(folder, row)
 
 
 def _take_name(entry: Entry, reader: Reader, row: Row, exact: bool) -> Row:

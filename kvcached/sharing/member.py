@@ -28,6 +28,7 @@ QUARANTINE = 2.5 * TICK
 """Seconds before a newcomer's first KV claim. If the ledger's files were deleted just before it
 came, the other tenants have put their rows back by then."""
 LONGEST_START = 1800.0
+_SLOWEST_LOOK = 2.0
 
 
 class Member:
@@ -96,25 +97,32 @@ class Member:
     def claim_fixed(self, size: int, timeout: float | None = None) -> None:
         """Wait until exactly `size` fixed bytes are held.
 
-        The default timeout is renewed while a neighbour is starting, and so has some to return.
         With a `timeout`, a rank claims for itself, and its peers need not call.
         """
         what = f"{format_size(size)} for its weights and activations"
         if self.gather and timeout is None:
             together.claim(self, size, self.gather, LONGEST_START, what)
             return
-        self.update(fixed_wanted=size, since=(began := time.time()))
+        self.update(fixed_wanted=size, since=time.time())
         try:
-            while self._row.fixed != size:
-                now, starting = time.time(), self.neighbour_is_starting()
-                try:
-                    self.wait(lambda: self._row.fixed == size, what, timeout)
-                except OutOfMemory:
-                    if timeout is not None or not starting or now > began + LONGEST_START:
-                        raise
+            self.wait_out_starts(lambda: self._row.fixed == size, what, timeout)
         except BaseException:
             self.update(fixed_wanted=self._row.fixed)
             raise
+
+    def wait_out_starts(
+        self, granted: Callable[[], bool], what: str, timeout: float | None
+    ) -> None:
+        """As `wait`, but the default timeout is renewed while a neighbour is starting, and so has
+        memory to return."""
+        began = time.monotonic()
+        while not granted():
+            now, starting = time.monotonic(), self.neighbour_is_starting()
+            try:
+                self.wait(granted, what, timeout)
+            except OutOfMemory:
+                if timeout is not None or not starting or now > began + LONGEST_START:
+                    raise
 
     def neighbour_is_starting(self) -> bool:
         now = time.time()
@@ -170,10 +178,19 @@ class Member:
         with self._changed:
             # However short the timeout, what is there for the taking is granted.
             patience = max(timeout, TICK) + max(0.0, self._claims_from + TICK - time.monotonic())
-            if not self._changed.wait_for(lambda: self._closed or granted(), patience):
-                raise OutOfMemory(self.waited_in_vain(what, timeout))
+            looks = self._looks + 2
+
+            def ended() -> bool:
+                return self._closed or granted()
+
+            if not self._changed.wait_for(ended, patience):
+                # On a busy host, the ledger's thread may not have had its turn yet.
+                self._poke()
+                self._changed.wait_for(lambda: ended() or self._looks >= looks, _SLOWEST_LOOK)
             if self._closed:
                 raise LedgerError(f"{self._row.name} has left the ledger.")
+            if not granted():
+                raise OutOfMemory(self.waited_in_vain(what, timeout))
 
     def close(self, *, wait: bool = True) -> None:
         """Leave the ledger. Whatever is still mapped then counts as an outsider's."""

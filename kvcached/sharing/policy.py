@@ -26,6 +26,8 @@ class Plan:
     """Rows whose wish for more fixed bytes the targets make room for."""
     pool: int
     """KV bytes for all tenants together."""
+    live: dict[str, int]
+    """The shares of the requests that there are, with nothing set aside for those to come."""
 
 
 def is_stopped(row: Row, now: float) -> bool:
@@ -72,9 +74,17 @@ def plan(rows: Sequence[Row], outsiders: int, now: float) -> Plan:
     rows = sorted(as_they_stand(rows, now), key=lambda row: (row.since, row.engine, row.id))
     room, admitted = _admit_fixed(rows, device_room(rows, outsiders))
     pool = int(min(room, budget(rows)))
-    targets = _share_live(rows, pool)
+    live, padded = _share_live(rows, pool), _with_usual_demand(rows, pool)
+    targets = dict(live) if padded is None else _share_live(padded, pool)
     _share_cache(rows, targets, pool - sum(targets.values()), now)
-    return Plan(targets, admitted, pool)
+    return Plan(targets, admitted, pool, live)
+
+
+def may_keep(row: Row, neighbours: Sequence[Row], made: Plan) -> int:
+    """What the running requests of `row` may go on using. Beyond its target they only delay what
+    a neighbour would like to have ready, so they finish and are not preempted."""
+    ready = (min(r.held, made.targets[r.id]) - made.live[r.id] for r in neighbours)
+    return max(made.targets[row.id], made.live[row.id] - sum(max(0, size) for size in ready))
 
 
 def as_they_stand(rows: Sequence[Row], now: float) -> list[Row]:
@@ -84,7 +94,7 @@ def as_they_stand(rows: Sequence[Row], now: float) -> list[Row]:
 
 def _as_it_stands(row: Row, now: float) -> Row:
     if is_stopped(row, now):
-        return row.but(fixed_wanted=0, base=row.held, need=0, demand=0, wanted=0, cache=())
+        return row.without_wishes().but(base=row.held)
     if row.firm is not None and row.fixed > row.firm:
         row = row.but(fixed=row.firm)
     return row.but(base=row.pinned) if row.pinned > row.base else row
@@ -108,6 +118,20 @@ def _admit_fixed(rows: Sequence[Row], room: int) -> tuple[int, frozenset[str]]:
             room -= max(extra, 0)
             admitted.add(row.id)
     return room, frozenset(admitted)
+
+
+def _with_usual_demand(rows: Sequence[Row], pool: int) -> list[Row] | None:
+    """A tenant that keeps within its share has up to half of it ready, even while a neighbour's
+    requests queue. Otherwise each of its own would wait for that neighbour's steps."""
+    weights = sum(row.weight for row in rows if row.usual or row.demand > row.base)
+    ready = {
+        row.id: min(row.usual, row.wanted, int(share) // 2)
+        for row in rows
+        if row.usual and row.usual <= (share := pool * row.weight / weights)
+    }
+    if not ready:
+        return None
+    return [row.but(demand=max(row.demand, ready.get(row.id, 0))) for row in rows]
 
 
 def _share_live(rows: Sequence[Row], pool: int) -> dict[str, int]:

@@ -65,6 +65,8 @@ class Row:
     """What it takes to run the largest request at all."""
     demand: int = 0
     """What running and blocked requests would use."""
+    usual: int = 0
+    """What it has lately needed at its busiest, with room for more. May exceed `wanted`."""
     wanted: int = 0
     """Demand, cache and a little to map ahead."""
     since: float = 0.0
@@ -95,6 +97,9 @@ class Row:
         row = object.__new__(Row)
         vars(row).update(vars(self), **fields)
         return row
+
+    def without_wishes(self) -> "Row":
+        return self.but(fixed_wanted=0, base=0, need=0, demand=0, usual=0, wanted=0, cache=())
 
     def encode(self) -> bytes:
         values = vars(self) | {"beat": 0}

@@ -13,6 +13,8 @@ class Verdict:
 
     held: int = 0
     target: int = 0
+    keep: int = 0
+    """Running requests that use more than this are preempted. At least the target."""
     wish_denied: bool = False
     demand_denied: bool = False
     reach: int = 0
@@ -33,9 +35,12 @@ def judge(
     row: Row, neighbours: Sequence[Row], plan: policy.Plan, command: int, trim: int
 ) -> Verdict:
     rows, target = [row, *neighbours], plan.targets[row.id]
+    # A claim reads the rows again, and may have found a newcomer.
+    known = [other for other in neighbours if other.id in plan.targets]
     return Verdict(
         held=row.held,
         target=target,
+        keep=policy.may_keep(row, known, plan),
         wish_denied=target < row.wanted,
         demand_denied=target < row.demand,
         reach=policy.within_reach(row, policy.as_they_stand(rows, row.beat), plan.pool),

@@ -184,8 +184,26 @@ def test_a_request_that_can_never_fit_says_why_and_holds_up_nobody(start):
     serve(engine, [large])
 
 
+def defer_frees(core):
+    """As vLLM does with an offloading connector."""
+    core.scheduler.defer_block_free = True
+
+
+def preempted(core):
+    return sum(request.num_preemptions > 0 for request in core.scheduler.requests.values())
+
+
+def test_a_lower_limit_preempts_only_what_it_must_where_blocks_are_freed_late(start):
+    engine = start("a", step_time=StepTime(0.05))
+    engine.call(defer_frees)
+    engine.submit(prompts(10, 800), 1000)
+    wait_until(lambda: tenant("a").live_bytes >= 500 * Shape().block_bytes)
+    kvcached.set_limit("a", 440 * Shape().block_bytes)
+    assert 1 <= engine.call(preempted) <= 6
+
+
 def test_usage_is_the_live_share_of_the_limit_whatever_is_backed(start):
-    engine = start("a", limit=101 * Shape().block_bytes, step_time=StepTime(0.08))
+    engine = start("a", limit=101 * Shape().block_bytes, step_time=StepTime(0.2))
     (running,) = engine.submit(prompts(1, 16 * 19 + 1), 15)
     wait_until(lambda: engine.call(usage) == 0.2)
     running.result()
@@ -213,10 +231,10 @@ def test_a_pause_gives_up_the_cache_and_kept_requests_finish_after_it(start):
 
 
 def test_an_idle_engine_gives_up_its_cache_unasked(start):
-    engine = start("a", idle_release=1)
-    serve(engine, prompts(8, 500))
-    wait_until(lambda: tenant("a").cached_bytes > 3 * MiB)
+    engine, batch = start("a", idle_release=1), prompts(8, 500)
+    assert [result.cached for result in serve(engine, batch * 2)[8:]] == [496] * 8
     wait_until(lambda: tenant("a").used_bytes == 2 * Shape().block_bytes)
+    assert all(result.cached == 0 for result in serve(engine, batch))
 
 
 def test_max_cached_tokens_keeps_only_the_hottest(start):

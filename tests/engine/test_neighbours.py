@@ -42,9 +42,9 @@ def exit_at_once(core):
 
 
 def linger_briefly():
-    from kvcached.engine import governor
+    from kvcached.engine import wishes
 
-    governor.LINGER = 3.0
+    wishes.LINGER = 3.0
 
 
 def steps_scheduled(core):
@@ -299,6 +299,10 @@ def test_memory_that_vanishes_between_claim_and_map_is_back_pressure(start, driv
     running = engine.submit(batch, 4)
     wait_until(lambda: driver.used() > 40 * MiB)
     driver.set_outsider(driver.capacity - driver.used())
+    # However far the first batch has got, these cannot run once the engine has shed its cache.
+    wait_until(lambda: tenant("a").used_bytes < 16 * MiB)
+    batch += (late := prompts(2, 600, seed=1))
+    running += engine.submit(late, 4)
     wait_until(lambda: tenant("a").state == "starved")
     driver.set_outsider(0)
     for prompt, future in zip(batch, running, strict=True):

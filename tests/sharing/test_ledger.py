@@ -4,12 +4,13 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 
 import pytest
 
 import kvcached
-from kvcached.sharing import clerk, policy
+from kvcached.sharing import clerk, control
 from kvcached.sharing.folder import Folder
 from kvcached.sharing.ledger import Entry
 from kvcached.sharing.row import FORMAT, Row
@@ -240,12 +241,13 @@ def test_a_tenant_keeps_its_name_while_an_older_newcomer_bids_for_it(join, ledge
 
 def test_a_resting_tenant_shows_that_it_lives_and_hears_what_concerns_it(join, monkeypatch):
     monkeypatch.setattr(clerk, "REST_PER_NEIGHBOUR", 600)
-    monkeypatch.setattr(policy, "STOPPED_AFTER", 1)
     resting, other = join(budget="10M"), join(floor="2M")
     resting.can_ask_device = True
     resting.update(wanted=8 * MiB)
     wait_until(lambda: resting.row.held == resting.verdict.bound == 8 * MiB)
-    holds_for(lambda: "stopped" not in [tenant.state for tenant in kvcached.tenants()], 1.5)
+    with closing(control.open_ledger()) as reader:
+        later = time.time() + 1
+        wait_until(lambda: min(row.beat for row in control.read_rows(reader)) > later)
     other.update(floor=0)
     wait_until(lambda: resting.verdict.bound == 10 * MiB)
     other.claim_base(6 * MiB)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvcached.sharing.policy import plan
+from kvcached.sharing.policy import may_keep, plan
 from kvcached.sharing.row import Row
 
 NOW = 1000.0
@@ -25,6 +25,25 @@ def test_live_demand_is_shared_by_weight_and_what_one_leaves_goes_to_the_rest():
     a, b = row("a", demand=100, weight=3), row("b", demand=100)
     assert targets(a, b) == [75, 25]
     assert targets(a, b, row("c", demand=20, weight=9)) == [60, 20, 20]
+
+
+@pytest.mark.parametrize(("usual", "ready"), [(15, 15), (40, 25), (60, 5)])
+def test_a_tenant_within_its_share_has_up_to_half_of_it_ready(usual, ready):
+    heavy, light = row("a", demand=200, usual=200), row("b", demand=5, usual=usual, wanted=usual)
+    assert targets(heavy, light) == [100 - ready, ready]
+    assert may_keep(heavy, [light], plan([heavy, light], 0, NOW)) == 95
+
+
+@pytest.mark.parametrize("wish", [{"floor": 20, "need": 20}, {"fixed_wanted": 20}])
+def test_what_is_kept_ready_for_one_tenant_does_not_delay_a_newcomer(wish):
+    heavy = row("a", held=80, demand=200)
+    light, newcomer = row("b", held=20, demand=1, usual=20, wanted=20), row("c", **wish)
+    made = plan([heavy, light, newcomer], 0, NOW)
+    assert may_keep(heavy, [light, newcomer], made) + made.targets["b"] == 80
+
+
+def test_what_is_kept_ready_gives_way_to_a_request_that_needs_it():
+    assert targets(row("a", need=95), row("b", usual=20, wanted=20)) == [95, 5]
 
 
 def test_budget_fixed_bytes_and_outsiders_all_come_off_the_top():
@@ -98,6 +117,7 @@ def rows(draw):
             base=min(need, draw(st.integers(0, 1 << 27))),
             need=need,
             demand=demand,
+            usual=draw(sizes),
             wanted=wanted,
             since=draw(st.floats(0, NOW)),
             cache=tuple((stamp, draw(sizes)) for stamp in stamps),
