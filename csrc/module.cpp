@@ -28,12 +28,13 @@ struct PyReservation {
 };
 
 // The array owns a reference, so its addresses stay reserved for as long as any view of it lives.
-nb::ndarray<nb::array_api, uint8_t> view(const PyReservation& self, size_t offset, size_t size) {
-  Reservation& reservation = *self.reservation;
+nb::ndarray<nb::array_api, uint8_t> view(nb::handle_t<PyReservation> self, size_t offset,
+                                         size_t size) {
+  Reservation& reservation = *nb::cast<PyReservation&>(self).reservation;
   reservation.check_inside({offset, size});
-  const nb::capsule owner(new PyReservation(self), [](void* pointer) noexcept {
-    const std::unique_ptr<PyReservation> copy(static_cast<PyReservation*>(pointer));
-    --copy->reservation->views;
+  const nb::capsule owner(self.inc_ref().ptr(), [](void* pointer) noexcept {
+    const nb::object viewed = nb::steal(static_cast<PyObject*>(pointer));
+    --nb::inst_ptr<PyReservation>(viewed)->reservation->views;
   });
   ++reservation.views;
   const auto [type, index] = reservation.backend().dlpack_device();
@@ -64,7 +65,7 @@ NB_MODULE(_native, m) {
   m.def("cuda_backend", [](int ordinal) { return PyCudaBackend{{make_cuda_backend(ordinal)}}; },
         "ordinal"_a, unlocked());
 
-  nb::class_<PyReservation>(m, "Reservation")
+  nb::class_<PyReservation>(m, "Reservation", nb::is_weak_referenceable())
       .def("__init__",
            [](PyReservation* self, const PyBackend& backend, size_t size) {
              new (self) PyReservation{std::make_shared<Reservation>(backend.backend, size)};

@@ -14,7 +14,7 @@ from kvcached.api import captures
 from kvcached.errors import Misuse, OutOfMemory
 from kvcached.memory.device import Device
 from kvcached.settings import Settings
-from kvcached.sharing.member import Member
+from kvcached.sharing.member import TICK, Member
 from kvcached.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Account:
         self._closed = ""
         self._asked_for = self._granted = self._promised = self._trimmed = 0
         self._refused_until = 0.0
-        self._holding = threading.Lock()
+        self._next_hold = threading.Lock()
         self._asked = threading.Event()
         self.member = Member(
             device, settings, default_name, uuid.uuid4().hex, self.refresh, self._notice
@@ -87,24 +87,21 @@ class Account:
         member = self.member
         if size > member.row.ceiling:
             raise OutOfMemory(f"A hold of {format_size(size)} can never fit. {member.holders()}")
-        with self._holding:
-            member.claim_fixed(total := member.row.hold + size, timeout)
-            member.update(hold=total, baseline=member.outsiders())
+        self._take_hold(size, timeout)
+        try:
             # Published before the caller allocates, or neighbours would count that twice.
             member.await_verdict()
-        try:
             yield
         finally:
+            self._change_holds(held=-size, wanted=-size)
             if not self._closed:
-                with self._holding:
-                    member.update(hold=member.row.hold - size)
-                    member.claim_fixed(member.row.hold)
+                member.await_verdict()
 
-    def between_captures(self) -> AbstractContextManager[bool]:
+    def between_captures(self, *, wait: bool = True) -> AbstractContextManager[bool]:
         """Memory is released only within this block, and only if it yields True."""
         if self.device.ordinal is None:
             return nullcontext(True)
-        return captures.held_off()
+        return captures.held_off(wait=wait)
 
     @contextmanager
     def releasing(self) -> Iterator[None]:
@@ -167,10 +164,41 @@ class Account:
         with self.lock:
             return list(self.owners)
 
+    def _take_hold(self, size: int, timeout: float | None) -> None:
+        """One at a time, since two that each fit may not fit together. Giving back never waits."""
+        member, what = self.member, f"a hold of {format_size(size)}"
+        patience = member.timeout if timeout is None else timeout
+        if not self._next_hold.acquire(timeout=max(patience, TICK)):
+            raise OutOfMemory(member.waited_in_vain(what, patience))
+        try:
+            member.update(since=time.time())
+            self._change_holds(held=0, wanted=size)
+            # A look that is under way may still be lowering what is held.
+            member.await_verdict()
+            member.wait_out_starts(
+                lambda: member.row.fixed >= member.row.hold + size, what, timeout
+            )
+            self._change_holds(held=size, wanted=0, baseline=member.outsiders())
+        except BaseException:
+            self._change_holds(held=0, wanted=-size)
+            raise
+        finally:
+            self._next_hold.release()
+
+    def _change_holds(self, *, held: int, wanted: int, **fields: int) -> None:
+        with self.lock:
+            row = self.member.row
+            self.member.update(
+                hold=row.hold + held, fixed_wanted=row.fixed_wanted + wanted, **fields
+            )
+
     def _await(self, size: int, timeout: float | None) -> None:
         member, what = self.member, f"{format_size(size)} more"
         if not self.within_reach(size):
-            self.trim()
+            # The caller may hold a lock that a capturing thread needs.
+            with self.between_captures(wait=False) as possible:
+                if possible:
+                    self.trim()
             member.await_verdict()
             if self.device.backend.backed_bytes + size > member.verdict.bound:
                 raise OutOfMemory(
@@ -183,6 +211,7 @@ class Account:
             self._asked_for += size
         self.refresh()
         deadline = time.monotonic() + (member.timeout if timeout is None else timeout)
+        asking = size
         try:
             while True:
                 left = max(0.0, deadline - time.monotonic())
@@ -190,10 +219,12 @@ class Account:
                 with self.lock:
                     if member.cover(total := self._taken + size):
                         self._granted, self._promised = self._granted + size, total
+                        # At the same moment, or neighbours would make room for it twice.
+                        self._asked_for, asking = self._asked_for - size, 0
                         return
         finally:
             with self.lock:
-                self._asked_for -= size
+                self._asked_for -= asking
             self.refresh()
 
     def _notice(self) -> None:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 _CAPTURERS = (
     ("torch.cuda.graphs", "CUDAGraph", "capture_begin", "capture_end"),
@@ -21,12 +21,19 @@ _CAPTURERS = (
 _ABANDONED_CHECK = 0.1
 
 
+class _Capture(NamedTuple):
+    thread: int
+    kept: list[object]
+    """Collecting a reservation releases it, so none is collected until the capture ends."""
+
+
 class _Gate:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.releases = 0
-        self.captures: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The thread that began each. One that is never ended goes with its graph or stream."""
+        self.captures: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
+        """One that is never ended goes with its graph or stream."""
+        self.reservations: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 _gate = _Gate()
@@ -45,14 +52,22 @@ def watch() -> None:
                 setattr(capturer, begin, _beginning(getattr(capturer, begin)))
 
 
+def protect(reservation: object) -> None:
+    with _gate.changed:
+        _gate.reservations.add(reservation)
+        for capture in _gate.captures.values():
+            capture.kept.append(reservation)
+
+
 @contextmanager
-def held_off() -> Iterator[bool]:
+def held_off(*, wait: bool) -> Iterator[bool]:
     """Wait for other threads' captures to end, and let none begin within the block.
 
-    Yields False if this thread is capturing. Take no lock first that a capturing thread may need.
+    Yields False if this thread is capturing, or without `wait` if any is.
     """
     with _gate.changed:
-        possible = threading.get_ident() not in _gate.captures.values()
+        threads = [capture.thread for capture in _gate.captures.values()]
+        possible = threading.get_ident() not in threads if wait else not threads
         while possible and _gate.captures:
             _gate.changed.wait(_ABANDONED_CHECK)
         _gate.releases += possible
@@ -69,8 +84,9 @@ def _beginning(begin: Callable[..., Any]) -> Callable[..., Any]:
     def after_releases(capturer: Any, *args: Any, **kwargs: Any) -> Any:
         with _gate.changed:
             _gate.changed.wait_for(lambda: not _gate.releases)
+            capture = _Capture(threading.get_ident(), list(_gate.reservations))
             result = begin(capturer, *args, **kwargs)
-            _gate.captures[capturer] = threading.get_ident()
+            _gate.captures[capturer] = capture
         return result
 
     return after_releases

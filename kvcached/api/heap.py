@@ -36,7 +36,7 @@ class Heap(MemoryOwner):
 
     def malloc(self, size: int) -> int:
         if not self._freed.empty():
-            with self._account.between_captures() as possible:
+            with self._account.between_captures(wait=False) as possible:
                 if possible:
                     self._release_freed()
         size += -size % ALIGNMENT

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import Any
 
+from kvcached.api import captures
 from kvcached.api.account import Account
 from kvcached.errors import Misuse, OutOfMemory, SettingError
 from kvcached.memory import _native
@@ -41,6 +42,8 @@ class Region:
         self.lock = threading.RLock()
         self._account, self._kind = account, kind
         self._sparse: Sparse | None = Sparse(account.device.backend, size, account.member.wakeup)
+        if account.device.ordinal is not None:
+            captures.protect(self._sparse.reservation)
 
     @property
     def sparse(self) -> Sparse:

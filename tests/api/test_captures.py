@@ -83,6 +83,19 @@ def test_a_capture_that_fails_to_begin_or_is_dropped_holds_nothing_up(graph, mak
     assert refused and tenant.used_bytes == 0
 
 
+def test_memory_that_is_dropped_during_a_capture_goes_after_it(graph, make, driver):
+    tenant = make("ours", "cuda:0")
+    with tenant.buffer("2MiB") as closed:
+        closed.commit(0, "2MiB")
+        dropped = [closed.__dlpack__(), with_spare(tenant)]
+    (capture := graph()).capture_begin()
+    before = driver.calls()["cuCtxSynchronize"]
+    dropped.clear()
+    holds_for(lambda: driver.calls()["cuCtxSynchronize"] == before, 0.3)
+    capture.capture_end()
+    wait_until(lambda: tenant.used_bytes == 0)
+
+
 def test_torch_has_the_methods_that_are_wrapped(make, driver):
     import torch
 

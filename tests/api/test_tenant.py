@@ -3,6 +3,7 @@ import gc
 import importlib
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -41,7 +42,14 @@ def every_use(owner, buffer, pool, ids):
 
 @pytest.mark.parametrize(
     "module",
-    ["api.tenant", "api.owner", "api.buffer", "api.block_pool", "api.frameworks", "sharing.control"],
+    [
+        "api.tenant",
+        "api.owner",
+        "api.buffer",
+        "api.block_pool",
+        "api.frameworks",
+        "sharing.control",
+    ],
 )
 def test_the_examples_in_docstrings_run(make, module):
     module = importlib.import_module(f"kvcached.{module}")
@@ -130,6 +138,19 @@ def test_a_callback_that_fails_is_logged_and_keeps_the_memory(make, budget, capl
         make("b").buffer("1MiB").commit(0, "1MiB", timeout=0.5)
     assert caplog.text.count("ZeroDivisionError") == 1
     buffer.release(0, "16MiB")
+
+
+def test_threads_whose_holds_do_not_fit_together_take_turns(make, driver):
+    driver.load()
+    holder = make("holder", "cuda:0")
+
+    def hold(_):
+        with holder.hold("600MiB", timeout=30):
+            return tenant("holder").fixed_bytes
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(hold, range(9))) == [600 * MiB] * 9
+    assert tenant("holder").fixed_bytes == 0
 
 
 def test_what_fills_a_hold_is_counted_once(make, driver):
