@@ -18,7 +18,9 @@ PRESETS = [
     "hf://distilbert/distilgpt2",
     "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
-BUDGET_MIB = 64
+ON_GPU = torch.cuda.is_available()
+# A GPU maps at least 2 MiB for each layer.
+BUDGET_MIB, DOCUMENTS = (1024, 224) if ON_GPU else (64, 14)
 
 
 def show(names):
@@ -28,7 +30,7 @@ def show(names):
 
 def main(presets):
     os.environ.update(ENABLE_KVCACHED="true", KVCACHED_BUDGET=f"{BUDGET_MIB}M")
-    os.environ.setdefault("KVCACHED_CPU", str(not torch.cuda.is_available()))
+    os.environ.setdefault("KVCACHED_CPU", str(not ON_GPU))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -42,7 +44,9 @@ def main(presets):
 
     greedy = SamplingParams(temperature=0, max_tokens=8)
     for name, model in models.items():
-        documents = [{"prompt_token_ids": random.choices(range(300), k=240)} for _ in range(14)]
+        documents = [
+            {"prompt_token_ids": random.choices(range(300), k=240)} for _ in range(DOCUMENTS)
+        ]
         model.generate(documents, greedy, use_tqdm=False)
         [answer] = model.generate("The capital of France is", greedy, use_tqdm=False)
         print(f"{name}: {answer.prompt}{answer.outputs[0].text!r}")

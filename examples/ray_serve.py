@@ -26,9 +26,9 @@ class Engine:
     async def __init__(self, name, model, vllm_args):
         self.folder = tempfile.TemporaryDirectory()
         socket = f"{self.folder.name}/socket"
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *vllm_args]
+        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model]
         self.server = subprocess.Popen(
-            [*command, "--served-model-name", name, "--uds", socket],
+            [*command, *vllm_args, "--served-model-name", name, "--uds", socket],
             env=os.environ | {"ENABLE_KVCACHED": "true"},
         )
         transport = httpx.AsyncHTTPTransport(uds=socket, limits=httpx.Limits())

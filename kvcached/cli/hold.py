@@ -61,7 +61,8 @@ def _run(command: list[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # The job inherits what `nohup` ignores.
             signal.signal(number, hand_on)
     try:
-        job = subprocess.Popen(command)
+        # It gets what the shell opened for it. Our own descriptors close on exec.
+        job = subprocess.Popen(command, close_fds=False)
     except OSError as error:
         print(f"kvctl: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -70,7 +70,8 @@ def converted(
             partial = versions / f"partial-{uuid.uuid4().hex}"
             partial.mkdir(parents=True)
             try:
-                convert(preset, dtype, partial)
+                # By its path, or KerasHub would prefer a built-in preset of the same name.
+                convert(source, dtype, partial)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

@@ -13,6 +13,7 @@ _OURS = {
     "--api-key": "set `api_keys`",
     "--model": "set `model`",
     "--served-model-name": "the model's key is its name",
+    "--config": "put its options in `args`",
     "--headless": "each engine needs its API server",
     "--data-parallel-multi-port-external-lb": "set `replicas`",
     "--ssl-keyfile": "put a TLS proxy before the gateway",
@@ -29,6 +30,8 @@ _RANKS = (
 def split(value: object) -> object:
     """One line is split into words. In a list, `--flag value` may be one item."""
     if isinstance(value, str):
+        if re.search(r'[\s=][{\[]\s*"', value) and "'" not in value:
+            raise ValueError("on one line, put JSON in single quotes, or it would lose its own.")
         return shlex.split(value)
     if not isinstance(value, list):
         return value

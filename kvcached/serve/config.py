@@ -78,6 +78,8 @@ class ModelSpec(_Section):
         prefix, name = re.findall(r"(?s)^(keras_hub:|)(.*)", text.strip())[0]
         if not name or name.startswith("-"):
             raise ValueError("give a Hugging Face name, a folder, or keras_hub:PRESET.")
+        if prefix:
+            extras.require("keras")
         if name.startswith(("/", "./", "../", "~")):
             if not (path := values.beside_the_file(Path(name), info)).exists():
                 raise ValueError(f"{str(path)!r} does not exist.")

@@ -112,10 +112,10 @@ class Fleet:
             for key in _FIXED_AT_START:
                 if getattr(config, key) != getattr(self.site.config, key):
                     raise SettingError(f"`{key}` cannot change while serving. Restart for that.")
-            self._added -= config.models.keys()
-            added = {name: spec for name, spec in self._specs().items() if name in self._added}
+            names = self._added - config.models.keys()
+            added = {name: spec for name, spec in self._specs().items() if name in names}
             await self._change(config.models | added)
-            self.site.config = config
+            self.site.config, self._added = config, names
 
     async def stop(self) -> None:
         self.phase = "stopping"

@@ -100,7 +100,8 @@ class Model:
             replica.sleep()
             await until(lambda: replica.state != "draining")
             if replica.sleeps == sleeps and replica.state != "sleeping":
-                raise KvcachedError(f"{replica.name} cannot sleep, as it is {replica.state}.")
+                state = "busy after `drain_timeout`" if replica.state == "ready" else replica.state
+                raise KvcachedError(f"{replica.name} cannot sleep, as it is {state}.")
 
         await asyncio.gather(*map(one, self.replicas))
 

@@ -35,11 +35,11 @@ def environment(
     env.pop("VLLM_API_KEY", None)
     if folder := env.get("KVCACHED_DIR", "").strip():
         env["KVCACHED_DIR"] = str(Path(folder).expanduser().absolute())
-    sizes = {"BUDGET": budget, "FLOOR": spec.floor, "LIMIT": spec.limit, "WEIGHT": spec.weight}
-    env |= {f"KVCACHED_{key}": value for key, value in sizes.items() if value is not None}
     if gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     env |= {"KVCACHED_CPU": str(int(not on_gpu)), "PYTHONUNBUFFERED": "1"} | spec.env
+    sizes = {"BUDGET": budget, "FLOOR": spec.floor, "LIMIT": spec.limit, "WEIGHT": spec.weight}
+    env |= {f"KVCACHED_{key}": value for key, value in sizes.items() if value is not None}
     plugins = ["kvcached", *filter(None, env.get("VLLM_PLUGINS", "").split(","))]
     plugins += [] if on_gpu else ["kvcached_cpu"]
     plugins += ["kvcached_keras"] if names_preset(spec.model) else []

@@ -35,12 +35,16 @@ def _prefix() -> str:
     return f"{digest(Folder.of(Settings.from_environment().folder).path)}-"
 
 
+def make_folder(folder: Path) -> None:
+    """Also before each engine's start, since systemd may empty /dev/shm when its user logs out."""
+    _root().create()
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
 @contextmanager
 def claim(file: Path) -> Iterator[Path]:
     """A private, empty folder for the server of `file`. There is one such server at a time."""
-    _root().create()
-    folder = _root().path / f"{_prefix()}{digest(file)}"
-    folder.mkdir(mode=0o700, exist_ok=True)
+    make_folder(folder := _root().path / f"{_prefix()}{digest(file)}")
     with (folder / _OWNER).open("ab") as owner:
         try:
             fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -56,7 +60,7 @@ def claim(file: Path) -> Iterator[Path]:
         try:
             yield folder
         finally:
-            for path in folder.iterdir():
+            for path in folder.glob("*"):
                 path.unlink(missing_ok=True)
             with suppress(OSError):
                 folder.rmdir()

@@ -15,7 +15,7 @@ from urllib.parse import quote
 import aiohttp
 
 from kvcached.errors import KvcachedError
-from kvcached.serve import arguments
+from kvcached.serve import arguments, rendezvous
 from kvcached.serve.config import Config, ModelSpec
 from kvcached.serve.log import Log, printable
 from kvcached.serve.placement import Placer
@@ -73,6 +73,7 @@ class Replica:
         self._socket = site.sockets / f"{next(site.numbers)}.sock"
         self._nudge = asyncio.Event()
         self._wake_wanted = False
+        self._drain_until = 0.0
         self.session = aiohttp.ClientSession(
             "http://localhost",
             connector=aiohttp.UnixConnector(
@@ -95,9 +96,10 @@ class Replica:
         return arguments.allows_sleep(self.spec.args)
 
     def sleep(self) -> None:
-        """Take no more requests, and sleep when those in flight have finished."""
+        """Take no more requests, and sleep if those in flight finish in time."""
         if self.state == "ready":
             self._wake_wanted = False
+            self._drain_until = time.monotonic() + self._site.config.drain_timeout
             self._enter("draining")
             self._nudge.set()
 
@@ -175,6 +177,7 @@ class Replica:
     def _spawn(self, gpus: list[str]) -> Process:
         on_gpu = bool(self._site.placer.gpus)
         self.log.begin()
+        rendezvous.make_folder(self._site.sockets)
         process = Process(
             command(self._model, self.spec, self._socket, on_gpu=on_gpu),
             environment(self.name, self.spec, self._site.config.budget, gpus, on_gpu=on_gpu),
@@ -241,6 +244,9 @@ class Replica:
             idle = 0 if self.in_flight else time.monotonic() - self.last_used
             if self.spec.sleep_after and idle > self.spec.sleep_after:
                 self.sleep()
+            if self.state == "draining" and self.in_flight and time.monotonic() > self._drain_until:
+                logger.warning("%s: stays awake for its %d requests", self.name, self.in_flight)
+                self._enter("ready")
             try:
                 if self.state == "draining" and not self.in_flight:
                     # A background response is in flight with no connection to show for it.

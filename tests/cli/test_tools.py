@@ -63,6 +63,11 @@ def test_hold_passes_arguments_untouched_and_the_room_is_there_before_the_job(le
     assert result.stdout == f"['--json', '$HOME; x'] etl {64 * MiB}\n"
 
 
+def test_a_held_job_gets_the_files_that_its_shell_opened(ledger):
+    line = '"$0" hold --device=cpu 1M -- cat <(echo through)'
+    assert subprocess.check_output(["bash", "-c", line, BIN / "kvctl"]) == b"through\n"
+
+
 def test_hold_hands_on_a_signal_and_never_starts_a_job_that_cannot_fit(ledger):
     command = [BIN / "kvctl", "hold", "--device=cpu", "1M", "--", "sh", "-c", "echo; exec sleep 60"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as holder:

@@ -28,3 +28,12 @@ def test_an_edit_makes_a_new_copy_and_the_old_one_stays_while_an_engine_uses_it(
     assert new != old and (old / "graph.py").exists()
     assert first(converted, preset, tmp_path / "cache") == new
     assert list(new.parent.iterdir()) == [new]
+
+
+def test_a_folder_named_like_a_built_in_preset_is_converted_by_its_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "root", lambda: tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    (preset := tmp_path / "gpt2_base_en").mkdir()
+    sources = []
+    cache.converted(preset.name, "float32", lambda source, *_: sources.append(source))
+    assert sources == [str(preset.resolve())]

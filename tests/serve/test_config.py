@@ -80,6 +80,8 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
         (f"{MODEL}    floor: 2G\n    limit: 1G\n", r":2: models.a: the floor .* above the limit"),
         (f"{MODEL}    replicas: 0\n", r":4: models.a.replicas: .* 1, not '0'"),
         (f"{MODEL}    sleep_after: soon\n", r":4: models.a.sleep_after: 'soon' is not a time"),
+        (f"{MODEL}    args: [--config, a.yaml]\n", r":4: models.a.args: --config cannot"),
+        (f'{MODEL}    args: --hf-overrides {{"a":1}}\n', r":4: models.a.args: .* single quotes"),
         (f"{MODEL}    args: [--port=1]\n", r":4: models.a.args: --port cannot .* `listen`"),
         (f"{MODEL}    args: [--x, {{a: 1}}]\n", r":4: models.a.args.1: .* in quotes"),
         (f"{MODEL}    args: [-tp, 2]\n    devices: 0\n", r":2: models.a: `args` ask for 2 GPUs"),

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,15 @@ def test_a_dead_engine_is_restarted_with_no_children_left_and_the_reason_given(t
         assert server.echo("a")["pid"] != pid
         assert "a: the engine was killed by signal 9" in server.output
         assert len(family) == 3 and all(map(is_gone, family))
+
+
+def test_engines_come_back_after_their_sockets_were_deleted(tmp_path):
+    with serving(tmp_path, {"a": {"model": "m"}}) as server:
+        before = server.echo("a")
+        shutil.rmtree(Path(before["argv"][before["argv"].index("--uds") + 1]).parent)
+        os.kill(before["pid"], signal.SIGKILL)
+        wait_until(lambda: server.output.count("a: ready after") == 2)
+        assert server.echo("a")["pid"] != before["pid"]
 
 
 def test_ctrl_c_drains_and_then_kills_an_engine_that_ignores_term(tmp_path):

@@ -52,6 +52,17 @@ def test_kvctl_sleep_waits_for_the_requests_in_flight(server, tmp_path):
     assert server.log("gated").endswith("sleep with 0 running\n")
 
 
+def test_a_model_whose_request_never_ends_stays_awake_and_serves_on(tmp_path):
+    with (
+        serving(tmp_path, {"one": {"model": "m"}}, drain_timeout=0.3) as server,
+        server.held_stream("one", tmp_path / "gate") as finish,
+    ):
+        asked = server.kvctl("sleep", "one")
+        assert asked.exit_code == 1 and "busy after `drain_timeout`" in asked.output
+        assert server.complete("one").status_code == 200
+        finish()
+
+
 def test_requests_wait_for_a_wake_in_a_bounded_queue(server, gate):
     with ThreadPoolExecutor(2) as pool:
         waiting = [pool.submit(server.complete, "gated") for _ in range(2)]
