@@ -11,6 +11,7 @@ from itertools import pairwise
 from benchmarks.rig import traffic
 from benchmarks.rig.contest import (
     FITTED,
+    ONE_ENGINE,
     PEERS,
     STATIC,
     THREE_LLAMAS,
@@ -57,7 +58,7 @@ def highest_rate(rates, tails):
 
 
 def run(options):
-    seeds, arms = options.seeds(3), [OURS, STATIC, FITTED, PEERS[0], UNLIMITED]
+    seeds, arms = options.seeds(3), [OURS, STATIC, FITTED, PEERS[0], ONE_ENGINE, UNLIMITED]
     for path in options.azure:
         trace = traffic.read_azure(path)
         rates = [rate_for(trace, load) for load in options.sweep(LOADS)]

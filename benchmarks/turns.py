@@ -12,6 +12,7 @@ from itertools import chain
 
 from benchmarks.rig import traffic
 from benchmarks.rig.contest import (
+    ONE_ENGINE,
     PEERS,
     STATIC,
     THREE_LLAMAS,
@@ -87,7 +88,7 @@ def run(options):
         ]
         for rate in options.sweep(RATES)
     }
-    arms = [OURS, *BASELINES, UNLIMITED]
+    arms = [OURS, *BASELINES, ONE_ENGINE, UNLIMITED]
     results = contest(list(chain(*points.values())), arms, options, at_once=12)
     for point, scenarios in points.items():
         repeats = [next(results) for _ in seeds]

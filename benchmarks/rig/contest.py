@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -21,6 +21,8 @@ PATIENCE = 15.0
 """Seconds after the last arrival at which a run ends, with or without its answers."""
 
 UNLIMITED, STATIC, FITTED = "unlimited memory", "static split", "static split by demand"
+ONE_ENGINE = "one engine for all"
+"""Stock vLLM with the whole pool and every tenant's requests: sharing that costs nothing."""
 PEER_CAPS = {
     "emulated peer, no cache": 0,
     "emulated peer, 16k cache": 16_000,
@@ -62,7 +64,7 @@ def contest(scenarios, arms, options, at_once):
     Every run has new engines, and starts cold.
     """
     arms = [arm for arm in arms if options.plays(arm)]
-    runs = [(scenario, arm) for scenario in scenarios for arm in arms]
+    runs = [(_merged(s) if arm == ONE_ENGINE else s, arm) for s in scenarios for arm in arms]
     size, done = 1 if options.gpu else options.at_once or at_once, []
     for start in range(0, len(runs), size):
         done += _run_together(runs[start : start + size], options)
@@ -86,6 +88,18 @@ def peak_tokens(spans):
         ((start <= at) * (at < end) * (length + output * (at - start) / (end - start))).sum()
         for at in np.linspace(start.min(), end.max(), 2000)
     )
+
+
+def _merged(scenario):
+    count = len(scenario.tenants)
+    # Different models share no prefix.
+    arrivals = [
+        arrival._replace(parts=tuple(part * count + seat for part in arrival.parts))
+        for seat, tenant in enumerate(scenario.tenants)
+        for arrival in tenant
+    ]
+    options = scenario.options | {"max_num_seqs": count * scenario.options["max_num_seqs"]}
+    return replace(scenario, tenants=[sorted(arrivals)], options=options)
 
 
 def _run_together(runs, options):
