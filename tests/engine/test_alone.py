@@ -7,13 +7,12 @@ import pytest
 import kvcached
 from kvcached.sizes import MiB
 from tests.support.ledger import resident_bytes, tenant
-from tests.support.simulated import Shape, StepTime
+from tests.support.simulated import WIDE, Shape, StepTime
 from tests.support.simulated.load import check, prompts, serve, traffic
 from tests.support.waiting import holds_for, wait_until
 
 pytestmark = pytest.mark.engine
 
-WIDE = Shape(kv_heads=32, head_size=128)
 """Half a MiB to a block, so that a fake GPU's 2 MiB granules hold a few each."""
 MEMORY_CALLS = ("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease")
 STOCK = {"ENABLE_KVCACHED": "0"}

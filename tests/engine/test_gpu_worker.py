@@ -244,6 +244,26 @@ def test_no_kernel_is_given_an_unbacked_block_not_even_in_a_stale_tail(elastic, 
     assert fake[0].calls()["cuMemUnmap"] > unmapped
 
 
+@pytest.mark.extended
+def test_a_linear_attention_hybrid_grows_and_shrinks_with_no_hole_in_its_tables(elastic, fake):
+    config = {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+    }
+    options = {"additional_config": {"gdn_prefill_backend": "triton"}, "max_model_len": 2048}
+    elastic(start, config, enforce_eager=True, **options)
+    smallest, unmapped = tenant("model").used_bytes, fake[0].calls()["cuMemUnmap"]
+    assert elastic(generate, prompts(8, 1200))
+    assert tenant("model").used_bytes > smallest
+    with squeezed("model", ["16M", "1G"]):
+        assert elastic(generate, prompts(8, 1200, seed=1), 10)
+    assert fake[0].calls()["cuMemUnmap"] > unmapped
+
+
 def test_explicit_sizes_become_the_limit(elastic):
     elastic(start, WIDE, kv_cache_memory_bytes=40 * MiB)
     elastic(generate, prompts(4, 300))

@@ -13,7 +13,7 @@ import pytest
 import kvcached
 from kvcached.sizes import MiB
 from tests.support.ledger import tenant, watching
-from tests.support.simulated import Shape, StepTime
+from tests.support.simulated import WIDE, Shape, StepTime
 from tests.support.simulated.load import check, prompts, serve, traffic
 from tests.support.waiting import holds_for, wait_until
 
@@ -22,7 +22,6 @@ pytestmark = pytest.mark.engine
 BUDGET = 16 * MiB
 """1,024 blocks, or 16,384 tokens."""
 SMALLEST = 2 * Shape().block_bytes
-WIDE = Shape(kv_heads=32, head_size=128)
 SLOW = StepTime(0.01)
 
 

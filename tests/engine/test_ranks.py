@@ -13,13 +13,12 @@ import kvcached
 from kvcached.sizes import MiB
 from tests.support.fake_driver import FakeDriver
 from tests.support.ledger import squeezed, tenant
-from tests.support.simulated import Shape, StepTime
+from tests.support.simulated import WIDE, Shape, StepTime
 from tests.support.simulated.load import check, prompts, serve, traffic
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.engine
 
-WIDE = Shape(kv_heads=32, head_size=128)
 """Half a MiB for each block of 16 tokens."""
 SMALLEST = 4 * MiB
 

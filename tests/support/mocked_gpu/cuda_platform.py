@@ -12,6 +12,7 @@ def install():
     platform.dist_backend = "gloo"
     platform.is_pin_memory_available = staticmethod(lambda: False)
     platform.set_device = staticmethod(torch.cuda.set_device)
+    platform.current_device = staticmethod(lambda: torch.device("cpu"))
     # The platform forwards what it lacks to the torch module that `device_type` names.
     platform.__getattr__ = lambda self, name: _from_torch_cuda(name)
 

@@ -33,6 +33,10 @@ def install():
         )
     )
     triton.JITFunction.run = _run
+    # Not by giving it a clock: it would save what it found, for a real GPU to use.
+    triton.runtime.Autotuner.run = lambda tuner, *args, **kwargs: tuner.fn.run(
+        *args, **kwargs | tuner.configs[0].all_kwargs()
+    )
 
 
 def _run(self, *args, grid, warmup, **kwargs):

@@ -4,6 +4,6 @@ Each engine is a process, forked from one that has imported vLLM, so it starts i
 """
 
 from .client import Result, SimulatedEngine
-from .model import Shape, StepTime, expected_tokens
+from .model import WIDE, Shape, StepTime, expected_tokens
 
-__all__ = ["Result", "Shape", "SimulatedEngine", "StepTime", "expected_tokens"]
+__all__ = ["WIDE", "Result", "Shape", "SimulatedEngine", "StepTime", "expected_tokens"]

@@ -43,6 +43,10 @@ class StepTime:
         return self.fixed + tokens * self.per_token + context_tokens * self.per_context_token
 
 
+WIDE = Shape(kv_heads=32, head_size=128)
+"""Wide enough for a few requests to fill a GPU's granules."""
+
+
 def digest(tokens):
     """Changes if any token is wrong or out of place."""
     return int(np.dot(tokens.astype(np.int64) + 1, np.arange(1, len(tokens) + 1)))
