@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 BACK_OFF = 0.5
 """Seconds before trying again, after the device has refused memory that the ledger granted."""
 _MEASURE_EVERY = 0.1
-_HEAD_START = 0.0002
+_HEAD_START = 0.0005
 """Seconds for the mapper to begin its wait for the device, lest it wait for the next step too."""
 
 
