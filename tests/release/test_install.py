@@ -62,6 +62,11 @@ def install(environment, installer, source, extras, request):
         environment.install(installer, f"{wheel}[{extras}]", PATH=str(environment.bin))
 
 
+def check_of_a_plain_model(environment):
+    (file := environment.folder / "plain.yaml").write_text("models: {m: {model: some/model}}")
+    return "serve", "--check", file
+
+
 def assert_serves_elastically(environment, model, *args):
     models = {"m": {"model": str(model), "args": ["--max-model-len", "512", *args]}}
     env = {
@@ -125,7 +130,7 @@ def test_the_base_is_light_and_a_missing_extra_names_a_command_that_works(
     assert environment.run("python", "-c", USE_THE_API) == "1048576 PyCapsule\n"
     assert environment.run("kvctl", "list", "--json") == "[]\n"
 
-    check = "serve", "--check", ROOT / "examples/models.yaml"
+    check = check_of_a_plain_model(environment)
     refused = subprocess.run([environment.bin / "kvctl", *check], capture_output=True, text=True)
     [command] = re.findall(r"Run: (.*)", refused.stderr)
     assert command.startswith(installer)
@@ -133,6 +138,8 @@ def test_the_base_is_light_and_a_missing_extra_names_a_command_that_works(
     venv = str(environment.bin.parent)
     run("/bin/sh", "-c", command, cwd=environment.folder, PATH=path, VIRTUAL_ENV=venv)
     assert "valid" in environment.run("kvctl", *check)
+    preset = [environment.bin / "kvctl", "serve", "--check", ROOT / "examples/models.yaml"]
+    assert "[keras]" in subprocess.run(preset, capture_output=True, text=True).stderr
 
 
 @pytest.mark.parametrize("source", ["git", "editable"])
@@ -142,7 +149,7 @@ def test_the_command_for_an_extra_keeps_to_where_the_copy_came_from(environment,
     ask = "from kvcached.extras import install_command; print(install_command('serve'))"
     command = environment.run("python", "-c", ask)
     environment.run(*shlex.split(command))
-    assert "valid" in environment.run("kvctl", "serve", "--check", ROOT / "examples/models.yaml")
+    assert "valid" in environment.run("kvctl", *check_of_a_plain_model(environment))
     again = environment.run("python", "-c", ask)
     assert again == command and str(ROOT) in command
 
