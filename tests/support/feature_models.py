@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.tiny_models import VOCAB_SIZE, WINDOW
+from tests.support.tiny_models import COMMON, VOCAB_SIZE, WINDOW
 
 AUDIO_POSITIONS = 100
 """The encoder positions of Whisper: 50 to a second."""
@@ -13,17 +13,7 @@ LORA_RANK = 8
 _HERTZ = 16_000
 
 _SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-DECODER = _SMALL | {
-    "vocab_size": VOCAB_SIZE,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": False,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
+DECODER = COMMON | _SMALL
 
 
 def byte_tokenizer(*special):

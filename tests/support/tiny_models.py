@@ -6,7 +6,7 @@ VOCAB_SIZE = 512
 WINDOW = 32
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-_COMMON = {
+COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -119,7 +119,7 @@ def tiny_model(kind: str, folder: Path, **changes: object) -> Path:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, options = _KINDS[kind]
-    config = AutoConfig.for_model(model_type, **_COMMON | options | changes)
+    config = AutoConfig.for_model(model_type, **COMMON | options | changes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
