@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -67,7 +68,13 @@ class Rank:
     def set_state(self, state: str | None) -> None:
         """Show `state` in the ledger, or with None what the scheduler says."""
         with self._lock:
-            self._state, self._measured_at = state, 0.0
+            self._state = state
+            self.measure()
+
+    def measure(self) -> None:
+        """Record the fixed bytes in use now. Until then, new ones count as an outsider's."""
+        with self._lock:
+            self._measured_at = -math.inf
             self._refresh()
 
     def reserve(self, segments: tuple[Segment, ...], capacity: int) -> Geometry:

@@ -155,6 +155,7 @@ class ElasticWorker(_Base):
         self.kvcached_rank.back(1)
 
     def _kvcached_claim_to_start(self, weight_bytes: int) -> None:
+        self.kvcached_rank.measure()
         member = self.kvcached_rank.member
         usual = min(
             self._kvcached_allowance(weight_bytes), (member.row.ceiling - weight_bytes) // 2

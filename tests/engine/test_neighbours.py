@@ -46,6 +46,18 @@ def linger_briefly():
     wishes.LINGER = 3.0
 
 
+def load_slowly_and_measure_seldom():
+    from kvcached.engine import rank
+    from tests.support.simulated.worker import SimulatedWorker
+
+    def load_model(self, load=SimulatedWorker.load_model):
+        load(self)
+        wait_until(lambda: self.kvcached_rank.member.row.outsiders)
+
+    SimulatedWorker.load_model = load_model
+    rank._MEASURE_EVERY = 60
+
+
 def steps_scheduled(core):
     return core.scheduler.current_step
 
@@ -327,6 +339,12 @@ def test_a_start_that_cannot_fit_names_the_holders_and_costs_them_nothing(start,
         start("b", driver=driver, shape=Shape(weight_bytes=300 * MiB), wait_timeout=1)
     assert driver.used() >= before
     assert tenant("b") is None
+
+
+def test_a_start_does_not_take_its_own_weights_for_an_outsiders(start, driver):
+    shape = Shape(weight_bytes=400 * MiB)
+    start("a", driver=driver, shape=shape, prepare=load_slowly_and_measure_seldom)
+    assert tenant("a").fixed_bytes == (400 + 256) * MiB
 
 
 def test_a_small_model_starts_in_less_room_than_the_usual_allowance(start, driver):
