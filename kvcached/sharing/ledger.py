@@ -20,6 +20,9 @@ from kvcached.sharing.row import PAGE, OtherFormat, Row
 
 _TORN_READ_TRIES = 3
 _ABANDONED_AFTER = 60.0
+_MOVED = b"moved"
+"""Written over a row whose owner has made a new file, so that nobody takes it for dead."""
+_REAPPEARS_WITHIN = 3.0
 
 
 @dataclass
@@ -99,6 +102,8 @@ class Entry:
             raise
         old_fd, self._fd = self._fd, fd
         if old_fd >= 0:
+            with suppress(OSError):
+                os.pwrite(old_fd, _MOVED, 0)
             os.close(old_fd)
         old_bell, self._bell = self._bell, Doorbell.create(self._path.with_suffix(".bell"), mode)
         if old_bell is not None:
@@ -129,6 +134,7 @@ class Reader:
         self._skip = f"{_stem(skip)}.row" if skip else None
         self._open: dict[str, int] = {}
         self._last: dict[str, tuple[bytes, Row]] = {}
+        self._missed_at: dict[str, float] = {}
 
     def read(self) -> Snapshot:
         snapshot = Snapshot()
@@ -157,28 +163,21 @@ class Reader:
         return sorted(names)
 
     def _live_file(self, name: str) -> int | None:
-        if name in self._open:
-            if _is_locked(self._open[name]):
-                return self._open[name]
-            # Its owner has died, or has made a new file.
+        old = self._open.get(name)
+        if old is not None and _is_locked(old):
+            return old
+        fd = _open_if_live(self._folder.path / name)
+        if old is not None:
+            if fd is None and os.pread(old, len(_MOVED), 0) == _MOVED:
+                now = time.monotonic()
+                if now < self._missed_at.setdefault(name, now) + _REAPPEARS_WITHIN:
+                    raise FileNotFoundError("deleted again, and not yet put back")
             os.close(self._open.pop(name))
             self._last.pop(name, None)
-        path = self._folder.path / name
-        try:
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            return None
-        if _is_locked(fd):
+            self._missed_at.pop(name, None)
+        if fd is not None:
             self._open[name] = fd
-            return fd
-        with suppress(FileNotFoundError):
-            replaced = not os.path.samestat(os.fstat(fd), path.lstat())
-            if replaced:
-                os.close(fd)
-                return self._live_file(name)
-            _remove_files(path)
-        os.close(fd)
-        return None
+        return fd
 
     def _read_row(self, name: str, fd: int) -> Row:
         for tries_left in reversed(range(_TORN_READ_TRIES)):
@@ -192,6 +191,24 @@ class Reader:
                 if not tries_left:
                     raise
         return self._last[name][1]
+
+
+def _open_if_live(path: Path) -> int | None:
+    """The files of a dead tenant are removed."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return None
+    if _is_locked(fd):
+        return fd
+    with suppress(FileNotFoundError):
+        replaced = not os.path.samestat(os.fstat(fd), path.lstat())
+        if replaced:
+            os.close(fd)
+            return _open_if_live(path)
+        _remove_files(path)
+    os.close(fd)
+    return None
 
 
 def _is_locked(fd: int) -> bool:

@@ -276,7 +276,8 @@ class Member:
             held = max(held, self._mapped)
             outsiders = clerk.outsiders.lasting if self.can_ask_device else None
             self._row = self._row.but(fixed=fixed, held=held, outsiders=outsiders)
-            row = row.but(fixed=fixed, held=held, outsiders=outsiders)
+            # And what was unmapped meanwhile is not shown as used, since a neighbour may take it.
+            row = row.but(fixed=fixed, held=held, used=min(row.used, held), outsiders=outsiders)
             clerk.entry.publish(row)
             self.verdict = judge(row, self._neighbours, plan, self._commands, self._trim)
             self._looks += 1

@@ -12,7 +12,7 @@ import pytest
 import kvcached
 from kvcached.sharing import clerk, control
 from kvcached.sharing.folder import Folder
-from kvcached.sharing.ledger import Entry
+from kvcached.sharing.ledger import Entry, Reader, Snapshot
 from kvcached.sharing.row import FORMAT, Row
 from kvcached.sizes import MiB
 from tests.support.waiting import holds_for, wait_until
@@ -141,6 +141,7 @@ def test_nothing_is_claimed_while_a_live_row_is_unreadable(join, ledger):
         fcntl.flock(file, fcntl.LOCK_EX)
         (ledger / "draft").rename(path)
         member.update(base=2 * MiB)
+        member.await_verdict()
         holds_for(lambda: member.row.held == MiB, 0.5)
         assert str(path) in member.holders()
     wait_until(lambda: member.row.held == 2 * MiB)
@@ -154,6 +155,20 @@ def test_a_newcomer_to_a_deleted_ledger_does_not_overdraw(join, ledger):
     with pytest.raises(kvcached.OutOfMemory):
         join(budget="10M", wait_timeout=0.3).claim_base(MiB)
     assert len(names()) == 2
+
+
+def test_a_tenant_whose_files_are_deleted_twice_between_two_looks_is_not_taken_for_dead(ledger):
+    folder, row = Folder.of(ledger), Row("a", device="host", held=MiB)
+    with closing(Entry(folder, row)) as entry, closing(Reader(folder)) as reader:
+        assert reader.read().rows == [row]
+        shutil.rmtree(ledger)
+        entry.repair(row)
+        shutil.rmtree(ledger)
+        snapshot = reader.read()
+        assert snapshot.rows == [row] and snapshot.unreadable
+        # If it dies before it has put them back, it is not waited for for ever.
+        entry.close()
+        wait_until(lambda: reader.read() == Snapshot())
 
 
 @pytest.mark.parametrize(
