@@ -78,7 +78,7 @@ class Wishes:
             if pool.blank >= self.alarm:
                 wanted += min(pool.blank, self.alarm + step)
             else:
-                wanted = chunks.whole(max(wanted + self.alarm, size + step))
+                wanted = chunks.goal(max(wanted + self.alarm, size + step))
                 self.alarm = -1
         # Chunks go whole: the last that live blocks fill costs requests, and the last that the
         # cache fills costs cache, however much of them is blank.

@@ -8,9 +8,10 @@ CAPACITY_PER_CHUNK = 80
 """Nor more than this fraction of the capacity, since a chunk can only be given up whole."""
 LEAP = 4
 """But one growth may always be made in this many chunks, of up to this many smallest ones."""
-ALONE_FOOTPRINT_PER_CHUNK = 4
+ALONE_STACK_PER_CHUNK = 2
 ALONE_ROOM_PER_CHUNK = 32, 8
-"""With no neighbour to want a little back, a chunk is between these fractions of the room."""
+"""With no neighbour to want a little back, a chunk is this fraction of those below it, and between
+these fractions of the room."""
 ALONE_LEAP = 40
 """But a small tenant's is no more than this many smallest ones, or a limit would take it all."""
 
@@ -35,11 +36,17 @@ class Chunks:
 
     def step(self, footprint: int) -> int:
         """Blocks in one chunk, for a tenant that uses or asks for `footprint` blocks."""
-        blocks = min(footprint // FOOTPRINT_PER_CHUNK, self._largest)
-        least, most = (self.room_alone // share for share in ALONE_ROOM_PER_CHUNK)
-        least = min(least, ALONE_LEAP * self.smallest)
-        blocks = max(blocks, least, min(footprint // ALONE_FOOTPRINT_PER_CHUNK, most))
-        return max(1, blocks // self.smallest) * self.smallest
+        return self._size(min(footprint // FOOTPRINT_PER_CHUNK, self._largest))
+
+    def goal(self, blocks: int) -> int:
+        """What to ask for, to have room for `blocks`. When alone, that is whole chunks, or a demand
+        that creeps up would be met with a string of remainders."""
+        if not self.room_alone:
+            return self.whole(blocks)
+        end = self.end
+        while end < blocks:
+            end += self._step_alone(end)
+        return end
 
     def whole(self, blocks: int) -> int:
         """Round up to whole smallest chunks."""
@@ -55,7 +62,8 @@ class Chunks:
         step, first = max(self.step(end), leap), len(self._ends)
         while (left := end - self.end) > 0:
             half = max(1, left // 2 // self.smallest) * self.smallest
-            size = min(step, half) if contended else step
+            size = max(leap, self._step_alone(self.end)) if self.room_alone else step
+            size = min(size, half) if contended else size
             # A remainder too small for a chunk of its own joins this one.
             self._ends.append(end if left - size < self.smallest else self.end + size)
         return self._ends[first:]
@@ -71,3 +79,11 @@ class Chunks:
     def at_least(self, blocks: int) -> int:
         """The lowest chunk end from `blocks` on, or else the last."""
         return self._ends[min(len(self._ends) - 1, bisect_left(self._ends, blocks))]
+
+    def _step_alone(self, start: int) -> int:
+        least, most = (self.room_alone // share for share in ALONE_ROOM_PER_CHUNK)
+        least = min(least, ALONE_LEAP * self.smallest)
+        return self._size(max(least, min(start // ALONE_STACK_PER_CHUNK, most)))
+
+    def _size(self, blocks: int) -> int:
+        return max(1, blocks // self.smallest) * self.smallest

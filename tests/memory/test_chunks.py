@@ -50,15 +50,14 @@ def test_no_large_chunk_is_more_than_a_tenth_of_what_was_asked_for(smallest, gro
             assert sizes[-1] < 2 * smallest
 
 
-def test_a_tenant_that_is_alone_fills_its_room_in_a_few_chunks_of_bounded_size():
+@pytest.mark.parametrize("first_demand", [100, 6000])
+def test_a_tenant_that_is_alone_fills_its_room_in_a_few_chunks_of_bounded_size(first_demand):
     chunks, ends = Chunks(32, capacity=32_000), [32]
     chunks.room_alone = 32_000
-    ends += chunks.push(6000, contended=False)
-    while chunks.end < 32_000:
-        ends += chunks.push(chunks.end + chunks.step(chunks.end), contended=False)
-    assert len(ends) < 16
-    assert all(high - low <= max(high, 6000) // 4 for low, high in pairwise(ends))
-    assert all(high - low <= 32_000 // 8 for low, high in pairwise(ends))
+    for demand in range(first_demand, 32_000, 500):
+        ends += chunks.push(chunks.goal(demand), contended=False)
+    assert len(ends) <= 13
+    assert all(high - low <= max(1000, min(low // 2, 4000)) for low, high in pairwise(ends))
 
 
 def test_growing_bit_by_bit_takes_few_chunks():
