@@ -48,6 +48,7 @@ class Demand:
         # One more block each sees a running request through a block's worth of steps.
         self._per_running = len(self._groups) + bool(self._state_blocks)
         self._per_running += self.cache_blocks_for(self._drafts)
+        self._ahead = self.cache_blocks_for(STEPS_AHEAD * scheduler.max_num_scheduled_tokens)
         self._fresh: dict[str, int] = {}
         self._turn: tuple[str, float] = "", 0.0
         self._underrated: tuple[str, int] = "", 0
@@ -85,8 +86,7 @@ class Demand:
         for request in chain(scheduler._inflight_prefills, loading):
             fresh += self._token_blocks(request.num_tokens)
             fresh -= self._token_blocks(request.num_computed_tokens)
-        steps = self.cache_blocks_for(STEPS_AHEAD * scheduler.max_num_scheduled_tokens)
-        queued, revived, first = self._queued(max(steps, live, size - live, 1), reach)
+        queued, revived, first = self._queued(max(self._ahead, live, size - live, 1), reach)
         contenders = [*scheduler.running, *loading, *first]
         if not contenders:
             return Outlook(0, 0, 0, 0.0)

@@ -11,6 +11,7 @@ from kvcached.engine import offload
 from kvcached.engine.demand import Demand
 from kvcached.engine.link import Link
 from kvcached.engine.messages import Grow, Order, Report, Shrink, Usage
+from kvcached.engine.pace import Pace
 from kvcached.engine.pool import ElasticPool
 from kvcached.engine.wishes import Wishes
 from kvcached.memory.chunks import Chunks
@@ -50,6 +51,7 @@ class Governor:
         self.link = Link(core, capacity, lambda: self.tend(wait=True))
         self._chunks = Chunks(self.link.smallest_chunk, capacity)
         self.wishes = Wishes(scheduler, self.demand, self._chunks)
+        self.pace = Pace(scheduler)
         self._gave_back_at = -math.inf
         self._owing_since: float | None = None
         self._short_since: float | None = None
@@ -214,6 +216,8 @@ class Governor:
         pool.spare_cache = hopeful and (not report.wish_denied or filling_up)
         self.spare_requests = hopeful and (coming or not report.demand_denied)
         pool.usable = report.usable
+        contended = report.demand_denied and not report.alone
+        self.pace.adjust(contended=contended, full=self.short and not coming)
         if size > max(report.target, self._chunks.smallest):
             # Any request that finishes may let a chunk go.
             self.wishes.alarm = math.inf

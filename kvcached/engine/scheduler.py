@@ -75,6 +75,7 @@ class ElasticScheduler(_Base):
         self._kvcached_left_out, self._kvcached_last_tried = False, None
         output = super().schedule(*args, **kwargs)
         pool.correction = 0
+        governor.pace.tokens += output.total_num_scheduled_tokens
 
         was_short = governor.short
         governor.short = short = self._kvcached_left_out or self.prefill_kv_stopped

@@ -143,7 +143,7 @@ SCHEDULER = [
         "_parked_reserved_blocks num_spec_tokens num_lookahead_tokens kv_event_publisher "
         "_handle_blocked_waiting_request _request_blocks_can_be_freed _inflight_prefills "
         "prefill_kv_stopped grammar_compile_error_reqs max_num_running_reqs pause_state "
-        "deferred_frees",
+        "deferred_frees max_num_scheduled_tokens current_step prefill_chunk_alignment block_size",
     ),
     *_members(
         "vllm.v1.core.block_pool",

@@ -15,7 +15,7 @@ from kvcached.sizes import MiB
 from tests.support.ledger import tenant, watching
 from tests.support.simulated import WIDE, Shape, StepTime
 from tests.support.simulated.load import check, prompts, serve, traffic
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import holds_for, stop, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -86,6 +86,40 @@ def test_a_light_engine_keeps_room_for_its_next_request_for_a_while(pair):
         serve(light, prompts(1, 600))
         holds_for(lambda: tenant("a").used_bytes >= 600 * Shape().token_bytes, 1)
         wait_until(lambda: tenant("a").used_bytes == SMALLEST)
+
+
+def record_steps(core):
+    schedule, core.step_sizes = core.scheduler.schedule, []
+
+    def recorded(*args):
+        output = schedule(*args)
+        core.step_sizes.append(output.total_num_scheduled_tokens)
+        return output
+
+    core.scheduler.schedule = recorded
+
+
+def step_sizes(core):
+    sizes, core.step_sizes = core.step_sizes, []
+    return sizes
+
+
+def test_an_engine_evens_its_steps_only_while_it_is_saturated_beside_a_neighbour(start):
+    options = {"max_num_batched_tokens": 8192, "max_model_len": 8192}
+    heavy = start("a", budget=BUDGET, options=options)
+    heavy.call(record_steps)
+
+    def longest_step_of_the_last_wave(seed):
+        # Each wave fills the budget, and all its requests finish together.
+        serve(heavy, prompts(21, 2000, seed=seed), 250)
+        sizes = heavy.call(step_sizes)
+        return max(sizes[len(sizes) // 2 :])
+
+    assert longest_step_of_the_last_wave(0) > 4000
+    start("b")
+    assert longest_step_of_the_last_wave(1) < 1100
+    serve(heavy, prompts(1, 8000, seed=2), 1)
+    assert max(heavy.call(step_sizes)) == 8000
 
 
 def test_a_quiet_engine_with_scattered_cache_gives_up_everything(pair):
@@ -239,7 +273,7 @@ def test_a_stopped_neighbour_is_named_and_blocks_only_what_needs_its_memory(pair
     a, b = pair(b={"wait_timeout": 4, "options": {"max_model_len": 8192}})
     serve(b, prompts(4, 400))
     serve(a, prompts(22, 600))
-    a.signal(signal.SIGSTOP)
+    stop(a.pid)
     (large,) = b.submit(prompts(1, 8000), 4)
     serve(b, prompts(8, 200, seed=1))
     assert not large.done()
@@ -252,7 +286,7 @@ def test_a_stopped_neighbour_is_named_and_blocks_only_what_needs_its_memory(pair
 def test_a_starved_engine_sleeps_on_its_doorbell(pair):
     a, b = pair(b={"options": {"max_model_len": 16384}})
     serve(a, prompts(26, 600))
-    a.signal(signal.SIGSTOP)
+    stop(a.pid)
     (waiting,) = b.submit(prompts(1, 12_000), 4)
     wait_until(lambda: tenant("b").state == "starved")
     before, began = b.call(steps_scheduled), time.monotonic()
@@ -309,9 +343,9 @@ def test_memory_that_vanishes_between_claim_and_map_is_back_pressure(start, driv
     batch = prompts(20, 600)
     running = engine.submit(batch, 4)
     wait_until(lambda: driver.used() > 40 * MiB)
-    driver.set_outsider(driver.capacity - driver.used())
+    driver.set_outsider(outsider := driver.capacity - driver.used())
     # However far the first batch has got, these cannot run once the engine has shed its cache.
-    wait_until(lambda: tenant("a").used_bytes < 16 * MiB)
+    wait_until(lambda: driver.used() - outsider < 16 * MiB)
     batch += (late := prompts(2, 600, seed=1))
     running += engine.submit(late, 4)
     wait_until(lambda: tenant("a").state == "starved")

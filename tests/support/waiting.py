@@ -1,4 +1,8 @@
+import os
+import signal
 import time
+
+import psutil
 
 
 def wait_until(condition, timeout=30.0):
@@ -8,6 +12,12 @@ def wait_until(condition, timeout=30.0):
         assert time.monotonic() < deadline, f"still not true after {timeout} s"
         time.sleep(0.01)
     return value
+
+
+def stop(pid):
+    """A process's other threads run on until the one that gets the signal has a core."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
 def holds_for(condition, seconds):
