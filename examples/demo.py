@@ -39,7 +39,7 @@ ON_GPU = bool(visible_gpus())
 # A GPU maps at least 2 MiB for each layer, and reads a thousand times faster.
 BUDGET, DOCUMENTS, TOKENS = (4 * GiB, 32, 480) if ON_GPU else (64 * MiB, 1, 190)
 GOAL = 0.85
-MOST_ROUNDS = 40
+TURN_SECONDS = 300
 PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -140,7 +140,9 @@ def take_turn(address, name, meter):
 
     console.print(f"\n{name} ({MODELS[name]}) gets busy", style="bold")
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(MOST_ROUNDS):
+        # Not a count of rounds: the other model keeps some room for a while after its turn.
+        deadline = time.monotonic() + TURN_SECONDS
+        while time.monotonic() < deadline:
             documents = [random.choices(range(100, 20_000), k=TOKENS) for _ in range(DOCUMENTS)]
             before = meter.used
             ask("completions", prompt=documents, max_tokens=1)

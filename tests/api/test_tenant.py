@@ -130,13 +130,14 @@ def test_a_callback_is_asked_for_what_a_neighbour_needs(make, budget):
     assert (asked, cache.used_bytes, kept.size) == ([6 * MiB], 10 * MiB, 1 << 30)
 
 
-def test_a_callback_that_fails_is_logged_and_keeps_the_memory(make, budget, caplog):
+def test_a_callback_that_fails_is_logged_and_keeps_the_memory(make, budget, caplog, monkeypatch):
+    monkeypatch.setattr("kvcached.api.account.ASK_AGAIN", 600)
     owner = make("a")
     buffer = filled(owner, "16MiB")
     owner.on_reclaim(lambda size: 1 / 0)
     with pytest.raises(kvcached.OutOfMemory):
         make("b").buffer("1MiB").commit(0, "1MiB", timeout=0.5)
-    assert caplog.text.count("ZeroDivisionError") == 1
+    assert wait_until(lambda: caplog.text.count("ZeroDivisionError")) == 1
     buffer.release(0, "16MiB")
 
 
@@ -163,8 +164,13 @@ def test_what_fills_a_hold_is_counted_once(make, driver):
             other.commit(0, "480MiB", timeout=0)
         driver.set_outsider(450 * MiB)
         other.commit(0, "470MiB", timeout=5)
-        with pytest.raises(kvcached.OutOfMemory, match="other processes and contexts use 100"):
-            other.commit(0, "480MiB", timeout=1)
+
+        def refusal():
+            with pytest.raises(kvcached.OutOfMemory) as caught:
+                other.commit(0, "480MiB", timeout=1)
+            return str(caught.value)
+
+        wait_until(lambda: "other processes and contexts use 100" in refusal())
         driver.set_outsider(100 * MiB)
     other.commit(0, "870MiB", timeout=5)
     with pytest.raises(kvcached.OutOfMemory, match=r"other \(pid"), holder.hold("100MiB", 0):

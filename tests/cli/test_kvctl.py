@@ -1,5 +1,4 @@
 import json
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from kvcached.memory.device import host_device
 from kvcached.sizes import MiB
 from tests.support.simulated import SimulatedEngine
 from tests.support.simulated.load import prompts, serve
+from tests.support.waiting import stop
 
 KVCTL = Path(sys.executable).with_name("kvctl")
 
@@ -84,7 +84,7 @@ def test_mistakes_exit_with_2_and_silence_with_1(engine):
         assert (result.returncode, result.stdout) == (2, "")
         assert complaint in result.stderr
     assert tenant_after("list")["limit_bytes"] is None
-    engine.signal(signal.SIGSTOP)
+    stop(engine.pid)
     result = kvctl("trim", "chat", "--timeout", "0.2")
     assert result.returncode == 1
     assert f"chat (pid {engine.pid}) has not answered" in result.stderr

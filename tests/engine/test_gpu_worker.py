@@ -190,8 +190,9 @@ def start_an_encoder():
 def test_a_start_claims_its_weights_before_it_has_a_context_and_then_settles(elastic, fake):
     size, contexts = elastic(contexts_when_claim_was_granted)
     assert (size, contexts) == (WEIGHTS + 2 * GiB, set())
+    wait_until(lambda: tenant("model").state == "idle")
     model = tenant("model")
-    assert (model.device, model.state, model.used_bytes) == (fake[0].uuid(), "idle", SMALLEST)
+    assert (model.device, model.used_bytes) == (fake[0].uuid(), SMALLEST)
     assert model.fixed_bytes == pytest.approx(WEIGHTS + ACTIVATIONS + GiB, abs=8 * MiB)
     assert WEIGHTS + ACTIVATIONS < elastic(torch_cap) < model.fixed_bytes
     assert fake[0].calling_threads("cuMemSetAccess") >= {"kvcached-mapper"}

@@ -14,7 +14,7 @@ from tests.support import inline_engine as engine
 from tests.support.ledger import squeezed, tenant
 from tests.support.shared_process import Pair, shared_process
 from tests.support.tiny_models import VOCAB_SIZE, WINDOW, tiny_model
-from tests.support.waiting import wait_until
+from tests.support.waiting import stop, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -86,7 +86,7 @@ def test_a_real_model_gives_stocks_tokens_and_an_idle_one_gives_up_memory(pair):
 
 
 def check_that_a_silent_worker_hangs_nobody(elastic, pid):
-    os.kill(pid, signal.SIGSTOP)
+    stop(pid)
     try:
         with pytest.raises(kvcached.LedgerError, match="has not answered"):
             kvcached.set_limit("model", "32M", timeout=0.5)

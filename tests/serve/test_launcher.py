@@ -126,10 +126,10 @@ def test_requests_wait_for_a_start_that_is_reported_and_bounded(tmp_path):
     with serving(tmp_path, models, wait=False, start_timeout=1.5) as server:
         assert server.http.get("/health").status_code == 503
         assert "`start_timeout`" in server.complete("slow").json()["error"]["message"]
-        assert "slow: importing vLLM" in server.output
         server.write(models, start_timeout=60)
         assert server.kvctl("reload").exit_code == 0
         wait_until(lambda: server.states()["slow"] == "starting")
+        wait_until(lambda: "slow: importing vLLM" in server.output)
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(server.complete, "slow")
             wait_until(lambda: server.engines()["slow"]["queued"])

@@ -99,15 +99,16 @@ def test_a_request_outlives_an_engine_that_dies_while_waking(server, gate):
 def test_three_models_take_turns_on_a_gpu_that_fits_two(tmp_path):
     models = {name: {"model": "m", "args": ["--weights", "40"]} for name in "abc"}
     with serving(tmp_path, models, gpus=[1]) as server:
-        assert sorted(server.states().values()) == ["ready", "ready", "sleeping"]
+        # A sleeper's memory can be in use again before it has said that it sleeps.
+        wait_until(lambda: sorted(server.states().values()) == ["ready", "ready", "sleeping"])
         for order in ("abc", "bac", "cab"):
             for name in order:
                 assert server.complete(name).status_code == 200
-            assert server.states()[order[0]] == "sleeping"
+            wait_until(lambda first=order[0]: server.states()[first] == "sleeping")
         with server.held_stream("a", tmp_path / "gate") as finish:
             server.complete("b")
             server.complete("c")
-            assert server.states() == {"a": "ready", "b": "sleeping", "c": "ready"}
+            wait_until(lambda: server.states() == {"a": "ready", "b": "sleeping", "c": "ready"})
             finish()
 
 
