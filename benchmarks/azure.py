@@ -24,7 +24,7 @@ from benchmarks.rig.models import LLAMA_8B
 from benchmarks.rig.report import OURS, Figure, by_column
 
 TENANTS, SECONDS, DEADLINE_MS = 3, 100.0, 2000.0
-LOADS = (0.15, 0.25, 0.4, 0.55, 0.7)
+LOADS = (0.15, 0.25, 0.4, 0.55, 0.7, 0.85)
 """The share of the GPU's time that the tokens alone take, by the step model."""
 
 

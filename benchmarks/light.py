@@ -4,7 +4,16 @@ Both are Llama-3.1-8B. The figures are the light one's, by the length of its pro
 """
 
 from benchmarks.rig import traffic
-from benchmarks.rig.contest import PEERS, STATIC, UNLIMITED, Scenario, contest, p99, waits
+from benchmarks.rig.contest import (
+    PEERS,
+    SHORT_STEPS,
+    STATIC,
+    UNLIMITED,
+    Scenario,
+    contest,
+    p99,
+    waits,
+)
 from benchmarks.rig.models import LLAMA_8B
 from benchmarks.rig.report import OURS, Figure, by_column
 from kvcached.sizes import GiB
@@ -34,7 +43,8 @@ def run(options):
     lengths, seeds = [int(length) for length in options.sweep(LENGTHS)], options.seeds(3)
     scenarios = [scenario(length, seed, options.scale) for length in lengths for seed in seeds]
     # No prompt comes twice, so a cache is of no use and the peer is best off without one.
-    results = contest(scenarios, [OURS, PEERS[0], STATIC, UNLIMITED], options, at_once=8)
+    arms = [OURS, PEERS[0], SHORT_STEPS, STATIC, UNLIMITED]
+    results = contest(scenarios, arms, options, at_once=5)
     for length in lengths:
         repeats, point = [next(results) for _ in seeds], f"{length} tokens"
         tail = Figure("p99 TTFT, ms", point, by_column(repeats, p99))

@@ -29,6 +29,8 @@ PEER_CAPS = {
     "emulated peer, uncapped": None,
 }
 PEERS = tuple(PEER_CAPS)
+SHORT_STEPS = "emulated peer, short steps"
+"""With no cache, and the first tenant's steps cut to 1,024 tokens by hand."""
 
 
 @dataclass
@@ -143,6 +145,9 @@ def _start(gpu, scenario, arm):
             for seat in range(count)
         ]
     sizes, policies = [pool] * count, [None] * count
+    options = [scenario.options] * count
+    if arm == SHORT_STEPS:
+        arm, options[0] = PEERS[0], options[0] | {"max_num_batched_tokens": 1024}
     if arm in PEER_CAPS:
         (board := gpu.folder / "board").write_bytes(bytes(8 * count))
         cap = PEER_CAPS[arm] and PEER_CAPS[arm] // BLOCK_TOKENS
@@ -157,8 +162,8 @@ def _start(gpu, scenario, arm):
         shares = [_demand(tenant) if arm == FITTED else 1 for tenant in scenario.tenants]
         sizes = [int(pool * share / sum(shares)) for share in shares]
     return [
-        gpu.start(None, model, scenario.options | {"kv_cache_memory_bytes": size}, policy)
-        for size, policy in zip(sizes, policies, strict=True)
+        gpu.start(None, model, each | {"kv_cache_memory_bytes": size}, policy)
+        for each, size, policy in zip(options, sizes, policies, strict=True)
     ]
 
 

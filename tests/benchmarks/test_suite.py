@@ -47,6 +47,7 @@ def test_one_command_compares_every_contender_and_writes_a_table_and_a_plot(tmp_
         "kvcached",
         "static split",
         "emulated peer, no cache",
+        "emulated peer, short steps",
         "unlimited memory",
     }
     assert all(milliseconds > 0 for (milliseconds,) in tail.samples.values())

@@ -32,7 +32,7 @@ def test_what_must_fit_in_one_step_is_never_capped(setting):
 
 
 def test_a_capped_step_has_room_for_every_decode_and_a_whole_block_of_prompt():
-    assert 500 * 4 + 3000 <= cap_when_saturated(scheduler(block_size=3000, running=500, drafts=3))
+    assert cap_when_saturated(scheduler(block_size=3000, running=500, drafts=3)) >= 500 * 4 + 3000
     assert cap_when_saturated(scheduler(running=5000, drafts=3)) == FULL
 
 
