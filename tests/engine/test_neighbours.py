@@ -216,9 +216,12 @@ def test_an_unused_floor_is_lent_only_as_cache(pair, ledger):
     with traffic(a, 100, 300):
         wait_until(lambda: tenant("a").used_bytes > 9 * MiB)
         holds_for(lambda: tenant("a").live_bytes <= 10 * MiB, 1)
-    for prompt in prompts(40, 500, seed=3):
+    # Nothing is lent until that demand has been gone for a while, so one short run may not do.
+    for prompt in prompts(500, 500, seed=3):
         serve(a, [prompt], 1)
-    assert tenant("a").used_bytes > 15 * MiB
+        if tenant("a").cached_bytes > 15 * MiB:
+            break
+    assert tenant("a").cached_bytes > 15 * MiB
     serve(b, prompts(10, 500))
     # Nor is cache within a floor taken away.
     serve(a, prompts(100, 300, seed=4))
